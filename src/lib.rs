@@ -1,0 +1,8 @@
+//! Turns a language model into a multilingual dense retriever.
+//!
+//! Each module calls only those below it:
+//! `cli`, `study`, `train`, `eval`, `run`, `recipe`, `model`, `data`, `hub`, `backend`.
+
+pub mod cli;
+pub mod error;
+pub mod progress;

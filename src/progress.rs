@@ -1,0 +1,55 @@
+//! Progress on stderr: a bar on a terminal, and a plain line now and then in a log file.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Progress {
+    bar: ProgressBar,
+    in_bytes: bool,
+    logged: Instant,
+}
+
+impl Progress {
+    /// Counts steps, texts or rows.
+    pub fn new(label: &str, total: u64) -> Self {
+        Self::styled(label, total, false)
+    }
+
+    pub fn bytes(label: &str, total: u64) -> Self {
+        Self::styled(label, total, true)
+    }
+
+    fn styled(label: &str, total: u64, in_bytes: bool) -> Self {
+        let count = if in_bytes { "{bytes}/{total_bytes}" } else { "{pos}/{len}" };
+        let style = ProgressStyle::with_template(&format!("{{prefix}} [{{bar:20}}] {count}{{msg}}, {{eta}} left"))
+            .expect("the template is valid")
+            .progress_chars("=> ");
+        let bar = ProgressBar::new(total).with_style(style).with_prefix(label.to_owned());
+        Self { bar: bar.with_finish(ProgressFinish::AndClear), in_bytes, logged: Instant::now() }
+    }
+
+    /// Marks work that was done before this process began, so that it does not distort the time left.
+    pub fn start_at(&mut self, done: u64) {
+        self.bar.set_position(done);
+        self.bar.reset_eta();
+    }
+
+    /// Shows `note` after the count from now on.
+    pub fn note(&mut self, note: &str) {
+        self.bar.set_message(format!(", {note}"));
+    }
+
+    pub fn advance(&mut self, amount: u64) {
+        self.bar.inc(amount);
+        if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
+            self.logged = Instant::now();
+            let show = |n: u64| if self.in_bytes { HumanBytes(n).to_string() } else { n.to_string() };
+            let (done, total) = (show(self.bar.position()), show(self.bar.length().unwrap_or(0)));
+            let left = HumanDuration(self.bar.eta());
+            eprintln!("{} {done}/{total}{}, {left} left", self.bar.prefix(), self.bar.message());
+        }
+    }
+}
