@@ -5,4 +5,5 @@
 
 pub mod cli;
 pub mod error;
+pub mod eval;
 pub mod progress;

@@ -1,5 +1,7 @@
 //! The command line: a file per command. Results go to stdout, progress and warnings to stderr.
 
+mod score;
+
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
@@ -12,11 +14,14 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Score(score::Args),
+}
 
 impl Cli {
     pub fn run(self) -> Result<()> {
         match self.command {
+            Some(Command::Score(args)) => args.run(),
             None => Ok(()),
         }
     }

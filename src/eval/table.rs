@@ -1,0 +1,36 @@
+//! Text in columns, for the terminal.
+
+use unicode_width::UnicodeWidthStr;
+
+/// `text` on one line, without the control characters that a terminal would obey.
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Aligns rows of equal length: the first `labels` columns to the left, the others to the right.
+pub fn align(rows: &[Vec<String>], labels: usize) -> String {
+    let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| one_line(cell)).collect()).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate().filter(|(_, (_, width))| **width > 0);
+        let padded = cells.map(|(column, (cell, width))| {
+            let padding = " ".repeat(width - cell.width());
+            if column < labels { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
+        });
+        format!("{}\n", padded.collect::<Vec<_>>().join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_by_display_width_and_control_characters_are_inert() {
+        let rows =
+            [["set", "", "n"], ["日本", "", "10"], ["a\x1b\nb", "", "5"]].map(|row| row.map(String::from).to_vec());
+        assert_eq!(align(&rows, 2), "set    n\n日本  10\na  b   5\n");
+    }
+}

@@ -1,0 +1,131 @@
+//! TREC run and qrels files. Fields are split on ASCII whitespace; blank lines and `#` comments are skipped.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::metrics::{Hit, Judgements, Rankings};
+use crate::error::problem;
+
+/// Reads `query Q0 document rank score tag` lines. Like trec_eval, it ranks by the score as an f32, not by `rank`.
+pub fn read_run(path: &Path) -> Result<Rankings> {
+    let mut run: BTreeMap<String, BTreeMap<String, f32>> = BTreeMap::new();
+    for_each_line(path, |fields| {
+        let [query, _, document, _, score, _, ..] = *fields else {
+            let cause = format!("a line of a run has 6 fields, but this one has {}", fields.len());
+            bail!(problem(cause, "write `query Q0 document rank score tag`, with spaces or tabs between them"));
+        };
+        let Some(score) = score.parse().ok().map(|score: f64| score as f32).filter(|score| score.is_finite()) else {
+            bail!(problem(
+                format!("the score {score:?} is not a finite number"),
+                "write it like 0.25, or remove the line"
+            ));
+        };
+        if run.entry(query.into()).or_default().insert(document.into(), score).is_some() {
+            bail!(problem(format!("query {query:?} retrieves {document:?} twice"), "keep one of the two lines"));
+        }
+        Ok(())
+    })?;
+    let rank = |(query, scores): (String, BTreeMap<String, f32>)| {
+        let mut hits: Vec<Hit> = scores.into_iter().map(|(id, score)| Hit { id, score }).collect();
+        hits.sort_unstable();
+        (query, hits)
+    };
+    Ok(run.into_iter().map(rank).collect())
+}
+
+/// Reads `query 0 document grade` lines, or BEIR's `query-id corpus-id score` under that header.
+pub fn read_qrels(path: &Path) -> Result<Judgements> {
+    let mut judgements = Judgements::new();
+    for_each_line(path, |fields| {
+        let (query, document, grade) = match *fields {
+            ["query-id", "corpus-id", "score"] => return Ok(()),
+            [query, _, document, grade] | [query, document, grade] => (query, document, grade),
+            _ => bail!(problem("this is not a judgement", "write `query 0 document grade`")),
+        };
+        let Ok(grade) = grade.parse() else {
+            bail!(problem(
+                format!("the grade {grade:?} is not a whole number"),
+                "write 0 for irrelevant, 1 or more for relevant"
+            ));
+        };
+        if judgements.entry(query.into()).or_default().insert(document.into(), grade).is_some_and(|old| old != grade) {
+            bail!(problem(format!("query {query:?} has two grades for {document:?}"), "keep one of the two lines"));
+        }
+        Ok(())
+    })?;
+    Ok(judgements)
+}
+
+fn for_each_line(path: &Path, mut visit: impl FnMut(&[&str]) -> Result<()>) -> Result<()> {
+    let file = File::open(path).with_context(|| path.display().to_string())?;
+    for (line, number) in BufReader::new(file).lines().zip(1..) {
+        let place = || format!("{}:{number}", path.display());
+        let line = line.with_context(place)?;
+        let fields: Vec<&str> = line.trim_start_matches('\u{feff}').split_ascii_whitespace().collect();
+        if fields.first().is_some_and(|first| !first.starts_with('#')) {
+            visit(&fields).with_context(place)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::eval::{Metric, Metrics, Scores, SetName};
+
+    fn score(qrels: &Path, run: &Path, exclude_self: bool) -> Scores {
+        let set = SetName { task: String::new(), language: None };
+        Scores::new(set, &read_run(run).unwrap(), &read_qrels(qrels).unwrap(), exclude_self)
+    }
+
+    /// tests/make_trec_fixture.py wrote the expected values with trec_eval's own code.
+    fn assert_equals_trec_eval(key: &str, exclude_self: bool) {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/trec");
+        let expected: BTreeMap<String, BTreeMap<String, Metrics>> =
+            serde_json::from_reader(File::open(folder.join("expected.json")).unwrap()).unwrap();
+        let ours = score(&folder.join("qrels.txt"), &folder.join("run.txt"), exclude_self).per_query;
+        assert!(ours.keys().eq(expected[key].keys()));
+        for (query, expected) in &expected[key] {
+            for metric in Metric::ALL {
+                assert!((ours[query][metric] - expected[metric]).abs() < 1e-12, "{metric:?} of query {query}");
+            }
+        }
+    }
+
+    #[test]
+    fn p26_metrics_equal_trec_evals_with_grades_ties_and_missing_documents() {
+        assert_equals_trec_eval("kept", false);
+    }
+
+    #[test]
+    fn p27_excluding_self_matches_equals_beirs_convention() {
+        assert_equals_trec_eval("excluded", true);
+    }
+
+    #[test]
+    #[ignore = "needs KERN_TEST_DATA"]
+    fn p26_metrics_equal_trec_evals_published_output() {
+        let folder = Path::new(&std::env::var("KERN_TEST_DATA").unwrap()).join("trec_eval");
+        let scores = score(&folder.join("qrels.test"), &folder.join("results.test"), false);
+        let published = std::fs::read_to_string(folder.join("out.test.aq")).unwrap();
+        let published: Vec<Vec<&str>> = published.lines().map(|line| line.split_whitespace().collect()).collect();
+        let measures = [
+            ("ndcg_cut_10", Metric::Ndcg10),
+            ("success_1", Metric::P1),
+            ("success_5", Metric::Hit5),
+            ("recall_100", Metric::Recall100),
+        ];
+        for (query, metrics) in scores.per_query.iter().chain([(&"all".to_owned(), &scores.mean())]) {
+            for (measure, metric) in measures {
+                let value = format!("{:.4}", metrics[metric]);
+                assert!(published.contains(&vec![measure, query, &value]), "{measure} {query} {value}");
+            }
+        }
+        assert_eq!(format!("{:.4}", scores.mean()[Metric::Ndcg10]), "0.3016");
+    }
+}
