@@ -7,3 +7,4 @@ pub mod cli;
 pub mod error;
 pub mod eval;
 pub mod progress;
+pub mod study;

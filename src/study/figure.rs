@@ -1,0 +1,159 @@
+//! Figure 1: each row's mean nDCG@10 on the left, and its P@1 per language on the right.
+
+use maud::{Markup, html};
+use unicode_segmentation::UnicodeSegmentation;
+
+use super::chart::{Plot, colour, label, short};
+use super::report::{Cell, Column, Report, Row};
+use crate::eval::table::one_line;
+use crate::eval::{Metric, Suite};
+
+const WIDTH: f64 = 1060.0;
+const LEGEND_COLUMNS: usize = 8;
+
+/// Bars that stand together: one for each row of the report that has a value.
+struct Group<'a> {
+    name: String,
+    column: Column<'a>,
+    /// Our mean and the paper's, by row.
+    bars: Vec<(Option<Cell>, Option<f64>)>,
+}
+
+impl Report {
+    /// Figure 1 as an SVG file.
+    pub fn svg(&self) -> String {
+        self.figure().into_string()
+    }
+
+    pub(super) fn figure(&self) -> Markup {
+        let (left, right) = (self.suite_groups(), self.language_groups());
+        let left_width = if right.is_empty() { WIDTH - 56.0 } else { 350.0 };
+        let plot = |left, width| Plot { left, width, top: 46.0, height: 250.0 };
+        let quoted = left.iter().any(|group| self.quotes_paper(group.column));
+        let slot = |n: usize| {
+            let x = 12.0 + (n % LEGEND_COLUMNS) as f64 * (WIDTH / LEGEND_COLUMNS as f64);
+            (x, 352.0 + (n / LEGEND_COLUMNS) as f64 * 22.0)
+        };
+        let (_, legend_end) = slot((self.rows.len() + usize::from(quoted)).max(1) - 1);
+        let marks: String = left.iter().chain(&right).flat_map(|g| &g.bars).filter_map(|b| Some(b.0?.mark)).collect();
+        let notes = [('*', "* partial mean"), ('†', "† scored on fewer languages")];
+        let notes: Vec<&str> = notes.iter().filter(|note| marks.contains(note.0)).map(|note| note.1).collect();
+        let height = legend_end + if notes.is_empty() { 14.0 } else { 36.0 };
+        html! {
+            svg xmlns="http://www.w3.org/2000/svg" viewBox={ "0 0 " (WIDTH) " " (height) } role="img"
+                font-family="system-ui, sans-serif" aria-label="Mean nDCG@10 per row, and P@1 per language" {
+                rect.backdrop width="100%" height="100%" fill="white" {}
+                (self.panel("Mean nDCG@10", plot(44.0, left_width), &left))
+                @if let Some(group) = right.first() {
+                    @let title = format!("P@1 % per language, {}", clip(group.column.title(), 40));
+                    (self.panel(&title, plot(450.0, WIDTH - 462.0), &right))
+                }
+                @for (n, row) in self.rows.iter().enumerate() {
+                    @let (x, y) = slot(n);
+                    rect x=(x) y=(y - 10.0) width="12" height="12" rx="2" fill=(colour(n)) {}
+                    (label(x + 18.0, y, "start", &clip(&row.name, 15)))
+                }
+                @if quoted {
+                    @let (x, y) = slot(self.rows.len());
+                    (paper_mark(x, 12.0, y - 4.0))
+                    (label(x + 18.0, y, "start", "the paper's figure"))
+                }
+                (label(12.0, legend_end + 22.0, "start", &notes.join(";  ")))
+            }
+        }
+    }
+
+    /// Every suite whose nDCG@10 is in the table; failing any, every suite.
+    fn suite_groups(&self) -> Vec<Group<'_>> {
+        let mut suites = self.suites();
+        if suites.len() > 1 {
+            suites.retain(|&suite| Suite::named(suite) != Some(Suite::IndicPassages));
+        }
+        let group = |suite| {
+            let column = Column { suite, metric: Metric::Ndcg10 };
+            let bars = self.rows.iter().map(|row| (self.cell(row, column), row.published(column))).collect();
+            Group { name: column.title().into(), column, bars }
+        };
+        suites.into_iter().map(group).collect()
+    }
+
+    /// The languages of the first suite whose P@1 is in the table and that has any.
+    fn language_groups(&self) -> Vec<Group<'_>> {
+        let has_languages = |column: &Column| column.metric == Metric::P1 && !self.languages(column.suite).is_empty();
+        let Some(column) = self.columns().into_iter().find(has_languages) else { return Vec::new() };
+        let group = |language: &str| {
+            let bar = |row: &Row| (row.language_cell(column, language), None);
+            Group { name: language.into(), column, bars: self.rows.iter().map(bar).collect() }
+        };
+        self.languages(column.suite).into_iter().map(group).collect()
+    }
+
+    fn panel(&self, title: &str, plot: Plot, groups: &[Group]) -> Markup {
+        let values = groups.iter().flat_map(|group| &group.bars).flat_map(|bar| [bar.0.map(|cell| cell.value), bar.1]);
+        let fifths = (values.flatten().fold(0.0, f64::max) * 5.0).ceil().max(1.0);
+        let y = |value: f64| plot.y(value * 5.0 / fifths);
+        let percent = groups.first().is_some_and(|group| group.column.metric == Metric::P1);
+        let tick = |n: f64| (n / fifths, if percent { format!("{}", 20.0 * n) } else { format!("{:.1}", n / 5.0) });
+        let span = plot.width / groups.len().max(1) as f64;
+        let pitch = (0.86 * span / self.rows.len().max(1) as f64).min(48.0);
+        html! {
+            text x=(plot.left - 32.0) y="22" font-size="14" font-weight="600" fill="currentColor" { (title) }
+            (plot.grid((0..=fifths as u32).map(|n| tick(n.into()))))
+            @for (n, group) in groups.iter().enumerate() {
+                @let centre = short(plot.left + (n as f64 + 0.5) * span);
+                (label(centre, y(0.0) + 20.0, "middle", &clip(&group.name, (span / 7.0) as usize)))
+                @for (n, (row, &(ours, paper))) in self.rows.iter().zip(&group.bars).enumerate() {
+                    @let x = short(centre + (n as f64 - self.rows.len() as f64 / 2.0 + 0.05) * pitch);
+                    @let width = short(0.9 * pitch);
+                    @if let Some(Cell { value, mark }) = ours {
+                        rect x=(x) y=(y(value)) width=(width) height=(short(y(0.0) - y(value))) fill=(colour(n)) {
+                            title { (one_line(&format!("{}, {}: {}", row.name, group.name, group.column.show(value)))) }
+                        }
+                        @if !mark.is_empty() {
+                            (label(short(x + width / 2.0), y(value.max(paper.unwrap_or(0.0))) - 5.0, "middle", mark))
+                        }
+                    }
+                    @if let Some(value) = paper { (paper_mark(x, width, y(value))) }
+                }
+            }
+        }
+    }
+}
+
+fn paper_mark(x: f64, width: f64, y: f64) -> Markup {
+    html! { line x1=(x) x2=(short(x + width)) y1=(y) y2=(y) stroke="currentColor" stroke-width="2" {} }
+}
+
+/// SVG text does not wrap. Cuts between graphemes, so that no vowel sign is parted from its letter.
+fn clip(text: &str, length: usize) -> String {
+    let text = one_line(text);
+    match text.grapheme_indices(true).nth(length.max(2)) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::study::report::tests::report;
+
+    #[test]
+    fn bars_are_as_tall_as_their_scores() {
+        let svg = report().svg();
+        let height = |title: &str| {
+            let (before, _) = svg.split_once(&format!("<title>{title}</title>")).unwrap();
+            before.rsplit_once("height=\"").unwrap().1.split('"').next().unwrap().parse::<f64>().unwrap()
+        };
+        // The left axis ends at 0.4 and the right one at 100%; both are 250 high.
+        assert!((height("both, Bharat-NanoBEIR: 0.250") - 156.25).abs() < 0.1);
+        assert_eq!([height("both, hi: 50.0"), height("both, mr: 100.0")], [125.0, 250.0]);
+        assert!(svg.contains("one, mr: 12.5") && !svg.contains("one, hi"));
+    }
+
+    #[test]
+    fn long_names_are_cut_between_graphemes() {
+        assert_eq!(clip("मराठी भाषा", 2), "मरा…");
+        assert_eq!(clip("मराठी", 3), "मराठी");
+    }
+}

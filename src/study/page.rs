@@ -1,0 +1,179 @@
+//! The report as one HTML page that needs no other file, script or network.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::chart::colour;
+use super::report::{Cell, Column, Report, Row};
+use crate::eval::{LANGUAGES, distinct};
+
+impl Report {
+    pub fn html(&self) -> String {
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { (self.title) }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    h1 { (self.title) }
+                    p.quiet { (self.description) }
+                    @if !self.suites().is_empty() {
+                        h2 { "Results" }
+                        (self.results())
+                        ul.notes.quiet { @for note in self.notes() { li { (note) } } }
+                        h2 { "Figure 1" }
+                        .card.figure { (self.figure()) }
+                        (self.results_by_language())
+                    }
+                    (self.losses())
+                }
+            }
+        };
+        page.into_string()
+    }
+
+    fn results(&self) -> Markup {
+        let columns = self.columns();
+        let span = |column: &Column| 1 + usize::from(self.quotes_paper(*column));
+        html! {
+            .card { table {
+                thead {
+                    tr {
+                        th.name rowspan="2" { "Row" }
+                        th.name rowspan="2" { "Stages" }
+                        @for suite in columns.chunk_by(|a, b| a.suite == b.suite) {
+                            th.suite colspan=(suite.iter().map(span).sum::<usize>()) { (suite[0].title()) }
+                        }
+                    }
+                    tr { @for &column in &columns {
+                        th.first { (column.heading()) }
+                        @if self.quotes_paper(column) { th.paper { "paper" } }
+                    } }
+                }
+                tbody { @for (n, row) in self.rows.iter().enumerate() { tr {
+                    (row_name(n, row))
+                    td.stages { (row.stages) }
+                    @for &column in &columns {
+                        td.first { (value(column, self.cell(row, column))) }
+                        @if self.quotes_paper(column) {
+                            td.paper { @if let Some(value) = row.published(column) { (column.show(value)) } }
+                        }
+                    }
+                } } }
+            } }
+        }
+    }
+
+    /// A table for each column of the results whose suite has several languages.
+    fn results_by_language(&self) -> Markup {
+        let columns = self.columns().into_iter().map(|column| (column, self.languages(column.suite)));
+        let columns: Vec<_> = columns.filter(|(_, languages)| languages.len() > 1).collect();
+        html! {
+            @if !columns.is_empty() { h2 { "By language" } }
+            @for (column, languages) in columns { .card { table {
+                caption { (column.title()) span.quiet { " · " (column.heading()) } }
+                thead { tr {
+                    th.name { "Row" }
+                    @for &code in &languages { th {
+                        @if let Some(language) = LANGUAGES.iter().find(|language| language.code == code) {
+                            span.native lang=(code) { (language.native) } " "
+                        }
+                        (code)
+                    } }
+                } }
+                tbody { @for (n, row) in self.rows.iter().enumerate() { tr {
+                    (row_name(n, row))
+                    @for language in &languages { td { (value(column, row.language_cell(column, language))) } }
+                } } }
+            } } }
+        }
+    }
+
+    fn losses(&self) -> Markup {
+        let stages = || self.rows.iter().flat_map(|row| row.curves.iter().map(move |stage| (row, stage)));
+        let languages = distinct(stages().flat_map(|(_, stage)| stage.drawn_languages()).map(|(name, _)| name));
+        let colour_of = |name: &str| colour(1 + languages.iter().take_while(|other| other.as_str() != name).count());
+        html! {
+            @if stages().next().is_some() {
+                h2 { "Training loss" }
+                p.quiet { "On a logarithmic scale. Long stages show means over windows of steps." }
+                .losses { @for (row, stage) in stages() { figure.card {
+                    figcaption { (row.name) span.quiet { " · " (stage.stage) } }
+                    (stage.chart(colour_of))
+                    ul.legend {
+                        li { (swatch("currentColor")) "all rows" }
+                        @for (name, _) in stage.drawn_languages() { li { (swatch(colour_of(name))) (name) } }
+                    }
+                } } }
+            }
+        }
+    }
+}
+
+fn row_name(n: usize, row: &Row) -> Markup {
+    html! { th.name scope="row" { (swatch(colour(n))) (row.name) } }
+}
+
+fn swatch(colour: &'static str) -> Markup {
+    html! { span.swatch style={ "background:" (colour) } {} }
+}
+
+fn value(column: Column, cell: Option<Cell>) -> Markup {
+    html! {
+        @if let Some(cell) = cell {
+            (column.show(cell.value))
+            @if !cell.mark.is_empty() { span.mark { (cell.mark) } }
+        } @else { span.quiet { "–" } }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::study::curves::tests::log;
+    use crate::study::report::PAPER_NOTE;
+    use crate::study::report::tests::report;
+    use crate::study::{Report, StageCurves};
+
+    #[test]
+    fn the_page_has_the_table_the_figure_and_the_curves_and_loads_nothing() {
+        let mut report = report();
+        report.rows[0].curves = StageCurves::from_log(&[log("first", 50), log("second", 1)].concat());
+        let page = report.html();
+        for part in ["75.0</td><td class=\"paper\">70.7", &PAPER_NOTE.replace('"', "&quot;"), &report.svg(), "मराठी"]
+        {
+            assert!(page.contains(part), "{part}");
+        }
+        // Three lines in the first stage; the second has a lone language, so only its loss is drawn.
+        assert_eq!(page.matches("<polyline").count(), 4);
+        for part in ["<script", "<link", "src=", "href=", "url(", "@import", "NaN", "inf"] {
+            assert!(!page.contains(part), "{part}");
+        }
+    }
+
+    #[test]
+    fn users_text_stays_text_wherever_it_appears() {
+        let mut report = report();
+        report.rows[0].curves = StageCurves::from_log(&log("first", 3));
+        let mut json = serde_json::to_string(&report).unwrap();
+        for text in ["A study", "One seed.", "both", "En → Indic", "indic-passages", "NQ", "mr", "first", "rare"] {
+            json = json.replace(&format!("\"{text}\""), &format!(r#""<x>\"&हि{text}""#));
+        }
+        let report: Report = serde_json::from_str(&json).unwrap();
+        for output in [report.html(), report.svg()] {
+            assert!(output.contains("&lt;x&gt;&quot;&amp;हिboth"));
+            assert!(!output.contains("<x>") && !output.contains("\"&हि"));
+        }
+    }
+
+    #[test]
+    fn a_run_without_scores_gets_only_its_curves() {
+        let mut report = report();
+        report.rows.iter_mut().for_each(|row| row.suites.clear());
+        report.rows[0].curves = StageCurves::from_log(&log("first", 3));
+        let page = report.html();
+        assert!(page.contains("Training loss") && !page.contains("<table"));
+    }
+}

@@ -1,0 +1,209 @@
+//! A study's results, and the table that the terminal and the page both show.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::curves::StageCurves;
+use crate::eval::table::{align, one_line};
+use crate::eval::{Mean, Metric, Suite, SuiteScores, distinct, list};
+
+/// Displays as the terminal's table. `html` and `svg` give the page and its figure.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub title: String,
+    /// A sentence on what the rows share, such as the base model and the seed.
+    pub description: String,
+    pub rows: Vec<Row>,
+}
+
+/// A training strategy, or a model scored as it is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub name: String,
+    /// In words, such as "En 200K → En 100K + Indic".
+    pub stages: String,
+    pub suites: Vec<SuiteScores>,
+    pub paper: Vec<Published>,
+    pub curves: Vec<StageCurves>,
+}
+
+/// A suite's mean as the paper gives it, as a fraction.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Published {
+    pub suite: String,
+    pub metric: Metric,
+    pub value: f64,
+}
+
+/// A column of the table: one metric of one suite.
+#[derive(Clone, Copy)]
+pub(super) struct Column<'a> {
+    pub suite: &'a str,
+    pub metric: Metric,
+}
+
+impl Column<'_> {
+    pub fn title(&self) -> &str {
+        Suite::named(self.suite).map_or(self.suite, |suite| suite.title())
+    }
+
+    /// In the paper's units: nDCG as a fraction, the rates in percent.
+    pub fn show(&self, value: f64) -> String {
+        if self.metric == Metric::Ndcg10 { format!("{value:.3}") } else { format!("{:.1}", 100.0 * value) }
+    }
+
+    pub fn heading(&self) -> String {
+        format!("{}{}", self.metric.label(), if self.metric == Metric::Ndcg10 { "" } else { " %" })
+    }
+}
+
+/// One of our means, with the mark that points to a note on it.
+#[derive(Clone, Copy)]
+pub(super) struct Cell {
+    pub value: f64,
+    pub mark: &'static str,
+}
+
+impl Cell {
+    fn new(mean: Mean, metric: Metric, fewer_languages: bool) -> Self {
+        let mark = ["", "*", "†", "*†"][usize::from(mean.partial) + 2 * usize::from(fewer_languages)];
+        Self { value: mean.metrics[metric], mark }
+    }
+}
+
+impl Row {
+    fn suite(&self, name: &str) -> Option<&SuiteScores> {
+        self.suites.iter().find(|suite| suite.name == name)
+    }
+
+    pub(super) fn published(&self, column: Column) -> Option<f64> {
+        self.paper.iter().find(|p| p.suite == column.suite && p.metric == column.metric).map(|p| p.value)
+    }
+
+    pub(super) fn language_cell(&self, column: Column, language: &str) -> Option<Cell> {
+        Some(Cell::new(self.suite(column.suite)?.language_mean(language)?, column.metric, false))
+    }
+}
+
+pub(super) const PAPER_NOTE: &str = "The figures marked \"paper\" are quoted from the paper, not measured here.";
+
+impl Report {
+    /// Every suite that a row was scored on. The built-in ones come first, in the order of the paper's table.
+    pub(super) fn suites(&self) -> Vec<&str> {
+        let mut names = distinct(self.rows.iter().flat_map(|row| &row.suites).map(|suite| suite.name.as_str()));
+        names.sort_by_key(|name| Suite::named(name).map_or(usize::MAX, |suite| suite as usize));
+        names
+    }
+
+    pub(super) fn columns(&self) -> Vec<Column<'_>> {
+        let columns = |suite| {
+            let metrics: &[Metric] = match Suite::named(suite) {
+                Some(Suite::IndicPassages) => &[Metric::P1, Metric::Hit5],
+                Some(_) => &[Metric::Ndcg10],
+                None => &[Metric::Ndcg10, Metric::P1],
+            };
+            metrics.iter().map(move |&metric| Column { suite, metric })
+        };
+        self.suites().into_iter().flat_map(columns).collect()
+    }
+
+    pub(super) fn languages(&self, suite: &str) -> Vec<&str> {
+        let mut languages = distinct(self.rows.iter().filter_map(|row| row.suite(suite)).flat_map(|s| s.languages()));
+        languages.sort_unstable();
+        languages
+    }
+
+    pub(super) fn cell(&self, row: &Row, column: Column) -> Option<Cell> {
+        let suite = row.suite(column.suite)?;
+        Some(Cell::new(suite.mean()?, column.metric, self.has_fewer_languages(suite)))
+    }
+
+    fn has_fewer_languages(&self, suite: &SuiteScores) -> bool {
+        suite.languages().len() < self.languages(&suite.name).len()
+    }
+
+    pub(super) fn quotes_paper(&self, column: Column) -> bool {
+        self.rows.iter().any(|row| row.published(column).is_some())
+    }
+
+    /// What the marks in the table mean.
+    pub(super) fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.columns().into_iter().any(|column| self.quotes_paper(column)) {
+            notes.push(PAPER_NOTE.to_owned());
+        }
+        for name in self.suites() {
+            let title = Column { suite: name, metric: Metric::Ndcg10 }.title().to_owned();
+            let suites = || self.rows.iter().filter_map(|row| Some((row, row.suite(name)?)));
+            let missing = distinct(suites().flat_map(|(_, suite)| &suite.missing));
+            if !missing.is_empty() {
+                notes.push(format!("* Partial mean. The hub lacks these sets of {title}: {}.", list(missing)));
+            }
+            for (row, suite) in suites().filter(|(_, suite)| self.has_fewer_languages(suite)) {
+                notes.push(format!("† {} is scored on {title} in {} only.", row.name, list(suite.languages())));
+            }
+        }
+        notes
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut lines = vec![vec![String::new(); 2], vec!["row".into(), "stages".into()]];
+        lines.extend(self.rows.iter().map(|row| vec![row.name.clone(), row.stages.clone()]));
+        for column in self.columns() {
+            let quoted = self.quotes_paper(column);
+            let ours = |cell: Cell| format!("{}{}", cell.mark, column.show(cell.value));
+            let beside = |ours: String, paper: String| if quoted { format!("{ours} {paper:>7}") } else { ours };
+            lines[0].push(column.title().into());
+            lines[1].push(beside(column.heading(), "(paper)".into()));
+            for (line, row) in lines[2..].iter_mut().zip(&self.rows) {
+                let paper = row.published(column).map_or(String::new(), |value| format!("({})", column.show(value)));
+                line.push(beside(self.cell(row, column).map_or("-".into(), ours), paper));
+            }
+        }
+        f.write_str(&align(&lines, 2))?;
+        self.notes().iter().try_for_each(|note| writeln!(f, "{}", one_line(note)))
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::eval::testing::{name, scores};
+
+    /// Made-up scores: one row in two languages with a set missing, and one row in one language.
+    pub fn report() -> Report {
+        let passages = |sets| SuiteScores::new("indic-passages", sets);
+        let bharat = SuiteScores {
+            name: "bharat-nanobeir".into(),
+            sets: vec![scores("NQ", "hi", &[0.25])],
+            missing: vec![name("NQ", "mr")],
+        };
+        let both = Row {
+            name: "both".into(),
+            stages: "En → Indic".into(),
+            suites: vec![passages(vec![scores("Q", "hi", &[0.5]), scores("Q", "mr", &[1.0])]), bharat],
+            paper: vec![Published { suite: "indic-passages".into(), metric: Metric::P1, value: 0.707 }],
+            curves: Vec::new(),
+        };
+        let suites = vec![passages(vec![scores("Q", "mr", &[0.125])])];
+        let one = Row { name: "one".into(), stages: "Marathi".into(), suites, paper: Vec::new(), curves: Vec::new() };
+        Report { title: "A study".into(), description: "One seed.".into(), rows: vec![both, one] }
+    }
+
+    #[test]
+    fn the_table_marks_the_papers_figures_partial_means_and_rows_with_fewer_languages() {
+        let expected = r#"                  Bharat-NanoBEIR  Indic passages  Indic passages
+row   stages              nDCG@10   P@1 % (paper)         hit@5 %
+both  En → Indic           *0.250    75.0  (70.7)            75.0
+one   Marathi                   -   †12.5                   †12.5
+The figures marked "paper" are quoted from the paper, not measured here.
+* Partial mean. The hub lacks these sets of Bharat-NanoBEIR: NQ (mr).
+† one is scored on Indic passages in mr only.
+"#;
+        assert_eq!(report().to_string(), expected);
+    }
+}
