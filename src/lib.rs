@@ -6,5 +6,6 @@
 pub mod cli;
 pub mod error;
 pub mod eval;
+pub mod hub;
 pub mod progress;
 pub mod study;
