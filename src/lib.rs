@@ -4,6 +4,7 @@
 //! `cli`, `study`, `train`, `eval`, `run`, `recipe`, `model`, `data`, `hub`, `backend`.
 
 pub mod cli;
+pub mod data;
 pub mod error;
 pub mod eval;
 pub mod hub;

@@ -1,5 +1,6 @@
 //! The command line: a file per command. Results go to stdout, progress and warnings to stderr.
 
+mod data;
 mod score;
 
 use anyhow::Result;
@@ -15,12 +16,14 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Data(data::Args),
     Score(score::Args),
 }
 
 impl Cli {
     pub fn run(self) -> Result<()> {
         match self.command {
+            Some(Command::Data(args)) => args.run(),
             Some(Command::Score(args)) => args.run(),
             None => Ok(()),
         }

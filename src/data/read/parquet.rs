@@ -1,0 +1,120 @@
+//! Parquet, a leaf column at a time, so that unwanted columns and row groups are never read.
+
+use std::fs::File;
+
+use anyhow::{Context, Result, ensure};
+use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
+use parquet::data_type::DataType;
+use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
+
+use super::{Cell, MAX_ROW, Sink, damaged, long_row, utf8};
+use crate::data::columns::Field;
+
+/// The leaves that hold one field. As in JSON, a struct stands for its `text`, after its `title`.
+struct Leaves {
+    field: Field,
+    text: Option<usize>,
+    title: Option<usize>,
+}
+
+impl Leaves {
+    fn find(schema: &SchemaDescriptor, field: Field, root: usize) -> Self {
+        let all: Vec<usize> = (0..schema.num_columns()).filter(|&at| schema.get_column_root_idx(at) == root).collect();
+        let named = |name: &str| {
+            let is_under = |leaf: &ColumnDescPtr| leaf.path().parts()[1..].iter().any(|p| p.eq_ignore_ascii_case(name));
+            all.iter().copied().find(|&at| is_under(&schema.column(at)))
+        };
+        Self { field, text: if let [only] = all[..] { Some(only) } else { named("text") }, title: named("title") }
+    }
+}
+
+pub(super) fn read(disk: File, sink: &mut Sink) -> Result<()> {
+    let name = sink.file;
+    let file = SerializedFileReader::new(disk).map_err(damaged(name, "Parquet"))?;
+    let schema = file.metadata().file_metadata().schema_descr();
+    let header: Vec<String> = schema.root_schema().get_fields().iter().map(|field| field.name().to_owned()).collect();
+    let binding = sink.request.bind(&header).context(name.to_owned())?;
+    let fields: Vec<Leaves> =
+        sink.request.wanted(&binding).map(|(field, at)| Leaves::find(schema, field, at)).collect();
+
+    for (at, metadata) in file.metadata().row_groups().iter().enumerate() {
+        let end = sink.index.saturating_add(u64::try_from(metadata.num_rows()).map_err(damaged(name, "Parquet"))?);
+        let group = file.get_row_group(at).map_err(damaged(name, "Parquet"))?;
+        let open = |leaf: Option<usize>| leaf.map(|at| Leaf::open(&*group, schema, at)).transpose();
+        let leaves = fields.iter().map(|leaves| Ok((leaves.field, open(leaves.text)?, open(leaves.title)?)));
+        let mut leaves = leaves.collect::<Result<Vec<_>>>().map_err(damaged(name, "Parquet"))?;
+
+        while let Some(index) = sink.next_wanted().filter(|&index| index < end) {
+            let skip = (index - sink.index) as usize;
+            sink.index = index;
+            let mut cells = Vec::new();
+            for (field, text, title) in &mut leaves {
+                let next = |leaf: &mut Leaf| leaf.next(skip).with_context(|| sink.place(None).to_string());
+                let texts = text.as_mut().map_or(Ok(vec![Cell::Other("a struct without \"text\"")]), next)?;
+                let mut titles = title.as_mut().map_or(Ok(Vec::new()), next)?.into_iter();
+                cells.extend(texts.into_iter().map(|text| match titles.next() {
+                    Some(Cell::Text(title)) => (*field, text.titled(&title)),
+                    _ => (*field, text),
+                }));
+            }
+            sink.push(None, &binding, cells)?;
+        }
+        sink.index = end;
+    }
+    Ok(())
+}
+
+struct Leaf {
+    reader: ColumnReader,
+    column: ColumnDescPtr,
+}
+
+impl Leaf {
+    fn open(group: &dyn RowGroupReader, schema: &SchemaDescriptor, at: usize) -> Result<Self> {
+        Ok(Self { reader: group.get_column_reader(at)?, column: schema.column(at) })
+    }
+
+    /// The cells of the row that follows the next `skip` rows.
+    fn next(&mut self, skip: usize) -> Result<Vec<Cell>> {
+        fn literal(value: &impl ToString) -> Result<Cell> {
+            Ok(Cell::Literal(value.to_string()))
+        }
+        let (column, mut size) = (&self.column, 0);
+        match &mut self.reader {
+            ColumnReader::ByteArrayColumnReader(reader) => row(reader, column, skip, |bytes| {
+                size += bytes.len();
+                ensure!(size <= MAX_ROW, long_row());
+                utf8(bytes.data()).map(Cell::text)
+            }),
+            ColumnReader::BoolColumnReader(reader) => row(reader, column, skip, literal),
+            ColumnReader::Int32ColumnReader(reader) => row(reader, column, skip, literal),
+            ColumnReader::Int64ColumnReader(reader) => row(reader, column, skip, literal),
+            ColumnReader::FloatColumnReader(reader) => row(reader, column, skip, literal),
+            ColumnReader::DoubleColumnReader(reader) => row(reader, column, skip, literal),
+            _ => Ok(vec![Cell::Other("binary data")]),
+        }
+    }
+}
+
+fn row<T: DataType>(
+    reader: &mut ColumnReaderImpl<T>,
+    column: &ColumnDescPtr,
+    skip: usize,
+    mut cell: impl FnMut(&T::T) -> Result<Cell>,
+) -> Result<Vec<Cell>> {
+    let (mut levels, mut repeats, mut values) = (Vec::new(), Vec::new(), Vec::new());
+    let read = reader
+        .skip_records(skip)
+        .and_then(|_| reader.read_records(1, Some(&mut levels), Some(&mut repeats), &mut values));
+    let (rows, ..) = read.map_err(damaged(column.name(), "Parquet"))?;
+    ensure!(rows == 1, damaged(column.name(), "Parquet")("the column ends early"));
+    if column.max_def_level() == 0 {
+        return values.iter().map(cell).collect();
+    }
+    // The top definition level is a value. Below that of the innermost list there is no element; between is a null.
+    let mut values = values.iter();
+    let elements = levels.into_iter().filter(|&level| level >= column.repeated_ancestor_def_level());
+    let present = elements.map(|level| if level == column.max_def_level() { values.next() } else { None });
+    present.map(|value| value.map_or(Ok(Cell::Empty), &mut cell)).collect()
+}
