@@ -140,7 +140,7 @@ impl fmt::Display for SuiteScores {
         languages.iter().for_each(|language| add_mean(None, Some(language)));
         add_mean(None, None);
 
-        f.write_str(&align(&rows, 2))?;
+        f.write_str(&align(&rows, 2..rows[0].len()))?;
         if !self.missing.is_empty() {
             writeln!(f, "not on the hub: {}", list(&self.missing))?;
         }

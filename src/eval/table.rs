@@ -1,5 +1,7 @@
 //! Text in columns, for the terminal.
 
+use std::ops::Range;
+
 use unicode_width::UnicodeWidthStr;
 
 /// `text` on one line, without the control characters that a terminal would obey.
@@ -7,8 +9,8 @@ pub fn one_line(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// Aligns rows of equal length: the first `labels` columns to the left, the others to the right.
-pub fn align(rows: &[Vec<String>], labels: usize) -> String {
+/// Aligns rows of equal length: the columns of `numbers` to the right, the others to the left. Empty ones vanish.
+pub fn align(rows: &[Vec<String>], numbers: Range<usize>) -> String {
     let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| one_line(cell)).collect()).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
@@ -16,7 +18,7 @@ pub fn align(rows: &[Vec<String>], labels: usize) -> String {
         let cells = row.iter().zip(&widths).enumerate().filter(|(_, (_, width))| **width > 0);
         let padded = cells.map(|(column, (cell, width))| {
             let padding = " ".repeat(width - cell.width());
-            if column < labels { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
+            if numbers.contains(&column) { format!("{padding}{cell}") } else { format!("{cell}{padding}") }
         });
         format!("{}\n", padded.collect::<Vec<_>>().join("  ").trim_end())
     };
@@ -31,6 +33,6 @@ mod tests {
     fn columns_line_up_by_display_width_and_control_characters_are_inert() {
         let rows =
             [["set", "", "n"], ["日本", "", "10"], ["a\x1b\nb", "", "5"]].map(|row| row.map(String::from).to_vec());
-        assert_eq!(align(&rows, 2), "set    n\n日本  10\na  b   5\n");
+        assert_eq!(align(&rows, 2..3), "set    n\n日本  10\na  b   5\n");
     }
 }

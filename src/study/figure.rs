@@ -10,13 +10,26 @@ use crate::eval::{Metric, Suite};
 
 const WIDTH: f64 = 1060.0;
 const LEGEND_COLUMNS: usize = 8;
+/// Narrower bars have no room for their value.
+const LABELLED_PITCH: f64 = 24.0;
 
-/// Bars that stand together: one for each row of the report that has a value.
+/// Bars that stand together: one for each row of the report that has a score.
 struct Group<'a> {
     name: String,
     column: Column<'a>,
-    /// Our mean and the paper's, by row.
-    bars: Vec<(Option<Cell>, Option<f64>)>,
+    bars: Vec<Bar>,
+}
+
+struct Bar {
+    row: usize,
+    ours: Cell,
+    paper: Option<f64>,
+}
+
+impl Bar {
+    fn top(&self) -> f64 {
+        self.ours.value.max(self.paper.unwrap_or(0.0))
+    }
 }
 
 impl Report {
@@ -27,7 +40,7 @@ impl Report {
 
     pub(super) fn figure(&self) -> Markup {
         let (left, right) = (self.suite_groups(), self.language_groups());
-        let left_width = if right.is_empty() { WIDTH - 56.0 } else { 350.0 };
+        let left_width = if right.is_empty() { WIDTH - 56.0 } else { 440.0 };
         let plot = |left, width| Plot { left, width, top: 46.0, height: 250.0 };
         let quoted = left.iter().any(|group| self.quotes_paper(group.column));
         let slot = |n: usize| {
@@ -35,7 +48,7 @@ impl Report {
             (x, 352.0 + (n / LEGEND_COLUMNS) as f64 * 22.0)
         };
         let (_, legend_end) = slot((self.rows.len() + usize::from(quoted)).max(1) - 1);
-        let marks: String = left.iter().chain(&right).flat_map(|g| &g.bars).filter_map(|b| Some(b.0?.mark)).collect();
+        let marks: String = left.iter().chain(&right).flat_map(|g| &g.bars).map(|bar| bar.ours.mark).collect();
         let notes = [('*', "* partial mean"), ('†', "† scored on fewer languages")];
         let notes: Vec<&str> = notes.iter().filter(|note| marks.contains(note.0)).map(|note| note.1).collect();
         let height = legend_end + if notes.is_empty() { 14.0 } else { 36.0 };
@@ -46,7 +59,7 @@ impl Report {
                 (self.panel("Mean nDCG@10", plot(44.0, left_width), &left))
                 @if let Some(group) = right.first() {
                     @let title = format!("P@1 % per language, {}", clip(group.column.title(), 40));
-                    (self.panel(&title, plot(450.0, WIDTH - 462.0), &right))
+                    (self.panel(&title, plot(536.0, WIDTH - 548.0), &right))
                 }
                 @for (n, row) in self.rows.iter().enumerate() {
                     @let (x, y) = slot(n);
@@ -71,7 +84,7 @@ impl Report {
         }
         let group = |suite| {
             let column = Column { suite, metric: Metric::Ndcg10 };
-            let bars = self.rows.iter().map(|row| (self.cell(row, column), row.published(column))).collect();
+            let bars = self.bars(|row| self.cell(row, column), |row| row.published(column));
             Group { name: column.title().into(), column, bars }
         };
         suites.into_iter().map(group).collect()
@@ -82,38 +95,46 @@ impl Report {
         let has_languages = |column: &Column| column.metric == Metric::P1 && !self.languages(column.suite).is_empty();
         let Some(column) = self.columns().into_iter().find(has_languages) else { return Vec::new() };
         let group = |language: &str| {
-            let bar = |row: &Row| (row.language_cell(column, language), None);
-            Group { name: language.into(), column, bars: self.rows.iter().map(bar).collect() }
+            let bars = self.bars(|row| row.language_cell(column, language), |_| None);
+            Group { name: language.into(), column, bars }
         };
         self.languages(column.suite).into_iter().map(group).collect()
     }
 
+    fn bars(&self, ours: impl Fn(&Row) -> Option<Cell>, paper: impl Fn(&Row) -> Option<f64>) -> Vec<Bar> {
+        let bar = |(n, row)| Some(Bar { row: n, ours: ours(row)?, paper: paper(row) });
+        self.rows.iter().enumerate().filter_map(bar).collect()
+    }
+
+    /// The axis runs from 0 to a whole number of fifths.
     fn panel(&self, title: &str, plot: Plot, groups: &[Group]) -> Markup {
-        let values = groups.iter().flat_map(|group| &group.bars).flat_map(|bar| [bar.0.map(|cell| cell.value), bar.1]);
-        let fifths = (values.flatten().fold(0.0, f64::max) * 5.0).ceil().max(1.0);
+        let tallest = groups.iter().flat_map(|group| &group.bars).map(Bar::top).fold(0.0, f64::max);
+        let fifths = (tallest * 5.0).ceil().max(1.0);
         let y = |value: f64| plot.y(value * 5.0 / fifths);
         let percent = groups.first().is_some_and(|group| group.column.metric == Metric::P1);
         let tick = |n: f64| (n / fifths, if percent { format!("{}", 20.0 * n) } else { format!("{:.1}", n / 5.0) });
         let span = plot.width / groups.len().max(1) as f64;
-        let pitch = (0.86 * span / self.rows.len().max(1) as f64).min(48.0);
+        let most = groups.iter().map(|group| group.bars.len()).max().unwrap_or(1);
+        let pitch = (0.88 * span / most as f64).min(48.0);
         html! {
             text x=(plot.left - 32.0) y="22" font-size="14" font-weight="600" fill="currentColor" { (title) }
             (plot.grid((0..=fifths as u32).map(|n| tick(n.into()))))
             @for (n, group) in groups.iter().enumerate() {
                 @let centre = short(plot.left + (n as f64 + 0.5) * span);
                 (label(centre, y(0.0) + 20.0, "middle", &clip(&group.name, (span / 7.0) as usize)))
-                @for (n, (row, &(ours, paper))) in self.rows.iter().zip(&group.bars).enumerate() {
-                    @let x = short(centre + (n as f64 - self.rows.len() as f64 / 2.0 + 0.05) * pitch);
-                    @let width = short(0.9 * pitch);
-                    @if let Some(Cell { value, mark }) = ours {
-                        rect x=(x) y=(y(value)) width=(width) height=(short(y(0.0) - y(value))) fill=(colour(n)) {
-                            title { (one_line(&format!("{}, {}: {}", row.name, group.name, group.column.show(value)))) }
-                        }
-                        @if !mark.is_empty() {
-                            (label(short(x + width / 2.0), y(value.max(paper.unwrap_or(0.0))) - 5.0, "middle", mark))
-                        }
+                @for (n, bar) in group.bars.iter().enumerate() {
+                    @let x = short(centre + (n as f64 - group.bars.len() as f64 / 2.0 + 0.05) * pitch);
+                    @let (width, top) = (short(0.9 * pitch), y(bar.ours.value));
+                    @let value = group.column.show(bar.ours.value);
+                    rect x=(x) y=(top) width=(width) height=(short(y(0.0) - top)) fill=(colour(bar.row)) {
+                        title { (one_line(&format!("{}, {}: {value}", self.rows[bar.row].name, group.name))) }
                     }
-                    @if let Some(value) = paper { (paper_mark(x, width, y(value))) }
+                    @if let Some(paper) = bar.paper { (paper_mark(x, width, y(paper))) }
+                    text x=(short(x + width / 2.0)) y=(short(y(bar.top()) - 5.0)) text-anchor="middle" font-size="9.5"
+                        fill="currentColor" {
+                        @if pitch >= LABELLED_PITCH { (value.strip_prefix('0').unwrap_or(&value)) }
+                        (bar.ours.mark)
+                    }
                 }
             }
         }

@@ -84,10 +84,10 @@ impl Report {
                         (code)
                     } }
                 } }
-                tbody { @for (n, row) in self.rows.iter().enumerate() { tr {
+                tbody { @for (n, row) in self.rows.iter().enumerate() { @if row.suite(column.suite).is_some() { tr {
                     (row_name(n, row))
                     @for language in &languages { td { (value(column, row.language_cell(column, language))) } }
-                } } }
+                } } } }
             } } }
         }
     }

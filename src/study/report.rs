@@ -74,7 +74,7 @@ impl Cell {
 }
 
 impl Row {
-    fn suite(&self, name: &str) -> Option<&SuiteScores> {
+    pub(super) fn suite(&self, name: &str) -> Option<&SuiteScores> {
         self.suites.iter().find(|suite| suite.name == name)
     }
 
@@ -151,8 +151,8 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut lines = vec![vec![String::new(); 2], vec!["row".into(), "stages".into()]];
-        lines.extend(self.rows.iter().map(|row| vec![row.name.clone(), row.stages.clone()]));
+        let mut lines = vec![vec![String::new()], vec!["row".into()]];
+        lines.extend(self.rows.iter().map(|row| vec![row.name.clone()]));
         for column in self.columns() {
             let quoted = self.quotes_paper(column);
             let ours = |cell: Cell| format!("{}{}", cell.mark, column.show(cell.value));
@@ -164,7 +164,11 @@ impl fmt::Display for Report {
                 line.push(beside(self.cell(row, column).map_or("-".into(), ours), paper));
             }
         }
-        f.write_str(&align(&lines, 2))?;
+        let numbers = 1..lines[0].len();
+        // The stages go last: they can be long, and terminals disagree on the width of Indic text.
+        let stages = ["", "stages"].into_iter().chain(self.rows.iter().map(|row| row.stages.as_str()));
+        lines.iter_mut().zip(stages).for_each(|(line, stages)| line.push(stages.into()));
+        f.write_str(&align(&lines, numbers))?;
         self.notes().iter().try_for_each(|note| writeln!(f, "{}", one_line(note)))
     }
 }
@@ -196,10 +200,10 @@ pub(super) mod tests {
 
     #[test]
     fn the_table_marks_the_papers_figures_partial_means_and_rows_with_fewer_languages() {
-        let expected = r#"                  Bharat-NanoBEIR  Indic passages  Indic passages
-row   stages              nDCG@10   P@1 % (paper)         hit@5 %
-both  En → Indic           *0.250    75.0  (70.7)            75.0
-one   Marathi                   -   †12.5                   †12.5
+        let expected = r#"      Bharat-NanoBEIR  Indic passages  Indic passages
+row           nDCG@10   P@1 % (paper)         hit@5 %  stages
+both           *0.250    75.0  (70.7)            75.0  En → Indic
+one                 -   †12.5                   †12.5  Marathi
 The figures marked "paper" are quoted from the paper, not measured here.
 * Partial mean. The hub lacks these sets of Bharat-NanoBEIR: NQ (mr).
 † one is scored on Indic passages in mr only.
