@@ -8,5 +8,6 @@ pub mod data;
 pub mod error;
 pub mod eval;
 pub mod hub;
+pub mod output;
 pub mod progress;
 pub mod study;

@@ -26,7 +26,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let (judgements, rankings) = (trec::read_qrels(&self.qrels)?, trec::read_run(&self.trec_run)?);
+        let (judgements, mut rankings) = (trec::read_qrels(&self.qrels)?, trec::read_run(&self.trec_run)?);
         let common = rankings.keys().filter(|query| judgements.contains_key(*query)).count();
         if common == 0 {
             let cause = format!("no query of {} is judged in {}", self.trec_run.display(), self.qrels.display());
@@ -39,7 +39,7 @@ impl Args {
             eprintln!("warning: queries of the run with no judgement, left out: {}", rankings.len() - common);
         }
         let task = self.trec_run.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let scores = Scores::new(SetName { task, language: None }, &rankings, &judgements, self.exclude_self);
+        let scores = Scores::new(SetName { task, language: None }, &mut rankings, &judgements, self.exclude_self);
         if self.json {
             writeln!(stdout(), "{}", scores.json())?;
         } else {

@@ -9,6 +9,7 @@ mod example;
 mod files;
 mod holdout;
 mod load;
+pub mod npy;
 mod read;
 mod related;
 mod sample;

@@ -1,13 +1,17 @@
 //! Evaluation: exact search, trec_eval's metrics, and the suites.
 
+mod bm25;
 mod metrics;
 mod scores;
+mod search;
 mod suites;
 pub mod table;
 pub mod trec;
 
-pub use metrics::{DEPTH, Grades, Hit, Judgements, Metric, Metrics, Rankings};
+pub use bm25::Bm25;
+pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
 #[cfg(test)]
 pub(crate) use scores::tests as testing;
 pub use scores::{Mean, Scores, SetName, SuiteScores, distinct, list};
-pub use suites::{LANGUAGES, Language, Suite};
+pub use search::{Retriever, rank_and_score, score};
+pub use suites::{LANGUAGES, Sets, Suite};

@@ -38,10 +38,15 @@ pub struct Scores {
 
 impl Scores {
     /// Scores every judged query. One that has no ranking counts as 0, as under `trec_eval -c`.
-    pub fn new(set: SetName, rankings: &Rankings, judgements: &Judgements, exclude_self: bool) -> Self {
+    ///
+    /// `exclude_self` first removes from each ranking the document that has the query's id.
+    pub fn new(set: SetName, rankings: &mut Rankings, judgements: &Judgements, exclude_self: bool) -> Self {
+        if exclude_self {
+            rankings.iter_mut().for_each(|(query, hits)| hits.retain(|hit| hit.id != *query));
+        }
         let per_query = judgements.iter().map(|(query, grades)| {
             let ids = rankings.get(query).into_iter().flatten().map(|hit| hit.id.as_str());
-            (query.clone(), Metrics::of(ids.filter(|id| !exclude_self || id != query), grades))
+            (query.clone(), Metrics::of(ids, grades))
         });
         Self { set, exclude_self, per_query: per_query.collect() }
     }

@@ -1,20 +1,48 @@
-//! TREC run and qrels files. Fields are split on ASCII whitespace; blank lines and `#` comments are skipped.
+//! TREC run and qrels files. Fields are split on ASCII white space; blank lines and `# comments` are skipped.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::metrics::{Hit, Judgements, Rankings};
+use super::metrics::{DEPTH, Hit, Judgements, Rankings};
 use crate::error::problem;
+
+const MAX_LINE: usize = 1 << 20;
+
+/// Writes a run, with `prefix` before each query id. Scores are printed so that they read back exactly.
+pub fn write_run(out: &mut impl Write, prefix: &str, rankings: &Rankings) -> io::Result<()> {
+    for (query, hits) in rankings {
+        let query = field(&format!("{prefix}{query}"));
+        for (Hit { id, score }, rank) in hits.iter().zip(1..=DEPTH) {
+            writeln!(out, "{query} Q0 {} {rank} {score} kern-train", field(id))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn write_qrels(out: &mut impl Write, prefix: &str, judgements: &Judgements) -> io::Result<()> {
+    for (query, grades) in judgements {
+        let query = field(&format!("{prefix}{query}"));
+        grades.iter().try_for_each(|(id, grade)| writeln!(out, "{query} 0 {} {grade}", field(id)))?;
+    }
+    Ok(())
+}
+
+/// An id as one field. White space would split it.
+fn field(id: &str) -> String {
+    id.replace(|c: char| c.is_ascii_whitespace(), "%20")
+}
 
 /// Reads `query Q0 document rank score tag` lines. Like trec_eval, it ranks by the score as an f32, not by `rank`.
 pub fn read_run(path: &Path) -> Result<Rankings> {
     let mut run: BTreeMap<String, BTreeMap<String, f32>> = BTreeMap::new();
-    for_each_line(path, |fields| {
-        let [query, _, document, _, score, _, ..] = *fields else {
+    for_each_line(path, |line| {
+        let fields: Vec<&str> = line.split_ascii_whitespace().collect();
+        let [query, _, document, _, score, _, ..] = fields[..] else {
             let cause = format!("a line of a run has 6 fields, but this one has {}", fields.len());
             bail!(problem(cause, "write `query Q0 document rank score tag`, with spaces or tabs between them"));
         };
@@ -37,22 +65,28 @@ pub fn read_run(path: &Path) -> Result<Rankings> {
     Ok(run.into_iter().map(rank).collect())
 }
 
-/// Reads `query 0 document grade` lines, or BEIR's `query-id corpus-id score` under that header.
+/// Reads `query 0 document grade` lines, or BEIR's tab-separated `query-id corpus-id score` under that header.
 pub fn read_qrels(path: &Path) -> Result<Judgements> {
-    let mut judgements = Judgements::new();
-    for_each_line(path, |fields| {
-        let (query, document, grade) = match *fields {
-            ["query-id", "corpus-id", "score"] => return Ok(()),
-            [query, _, document, grade] | [query, document, grade] => (query, document, grade),
-            _ => bail!(problem("this is not a judgement", "write `query 0 document grade`")),
-        };
-        let Ok(grade) = grade.parse() else {
+    let (mut judgements, mut is_beir) = (Judgements::new(), false);
+    for_each_line(path, |line| {
+        if line.to_lowercase().split_ascii_whitespace().eq(["query-id", "corpus-id", "score"]) {
+            is_beir = true;
+            return Ok(());
+        }
+        let fields: Vec<&str> =
+            if is_beir { line.split('\t').map(str::trim).collect() } else { line.split_ascii_whitespace().collect() };
+        let ((true, &[query, document, grade]) | (false, &[query, _, document, grade])) = (is_beir, &fields[..]) else {
+            let cause = format!("a judgement has {} fields, but this line has {}", 4 - u8::from(is_beir), fields.len());
             bail!(problem(
-                format!("the grade {grade:?} is not a whole number"),
-                "write 0 for irrelevant, 1 or more for relevant"
+                cause,
+                "write `query 0 document grade`, or `query-id corpus-id score` with tabs and that header"
             ));
         };
-        if judgements.entry(query.into()).or_default().insert(document.into(), grade).is_some_and(|old| old != grade) {
+        let Ok(grade) = grade.trim_end_matches(".0").parse() else {
+            bail!(problem(format!("the grade {grade:?} is not a whole number"), "use grades such as 0, 1, 2"));
+        };
+        let earlier = judgements.entry(field(query)).or_default().insert(field(document), grade);
+        if earlier.is_some_and(|earlier| earlier != grade) {
             bail!(problem(format!("query {query:?} has two grades for {document:?}"), "keep one of the two lines"));
         }
         Ok(())
@@ -60,15 +94,21 @@ pub fn read_qrels(path: &Path) -> Result<Judgements> {
     Ok(judgements)
 }
 
-fn for_each_line(path: &Path, mut visit: impl FnMut(&[&str]) -> Result<()>) -> Result<()> {
+fn for_each_line(path: &Path, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
     let file = File::open(path).with_context(|| path.display().to_string())?;
-    for (line, number) in BufReader::new(file).lines().zip(1..) {
+    let mut text = BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file));
+    let mut line = String::new();
+    for number in 1.. {
         let place = || format!("{}:{number}", path.display());
-        let line = line.with_context(place)?;
-        let fields: Vec<&str> = line.trim_start_matches('\u{feff}').split_ascii_whitespace().collect();
-        if fields.first().is_some_and(|first| !first.starts_with('#')) {
-            visit(&fields).with_context(place)?;
+        line.clear();
+        let read = text.by_ref().take(MAX_LINE as u64).read_line(&mut line);
+        if read.map_err(|error| problem(error, "give a plain text file in UTF-8")).with_context(place)? == 0 {
+            break;
         }
+        ensure!(line.len() < MAX_LINE, problem(place() + ": the line is over 1 MiB", "give a TREC run or qrels file"));
+        // Lines can end in a lone CR. An id can start with `#`, so a comment needs a space after it.
+        let has_content = |line: &&str| line.split_whitespace().next().is_some_and(|word| word.contains(|c| c != '#'));
+        line.split('\r').map(str::trim).filter(has_content).try_for_each(&mut visit).with_context(place)?;
     }
     Ok(())
 }
@@ -80,7 +120,7 @@ mod tests {
 
     fn score(qrels: &Path, run: &Path, exclude_self: bool) -> Scores {
         let set = SetName { task: String::new(), language: None };
-        Scores::new(set, &read_run(run).unwrap(), &read_qrels(qrels).unwrap(), exclude_self)
+        Scores::new(set, &mut read_run(run).unwrap(), &read_qrels(qrels).unwrap(), exclude_self)
     }
 
     /// tests/make_trec_fixture.py wrote the expected values with trec_eval's own code.
