@@ -69,7 +69,7 @@ impl Report {
                 @if quoted {
                     @let (x, y) = slot(self.rows.len());
                     (paper_mark(x, 12.0, y - 4.0))
-                    (label(x + 18.0, y, "start", "the paper's figure"))
+                    (label(x + 18.0, y, "start", "paper's figure"))
                 }
                 (label(12.0, legend_end + 22.0, "start", &notes.join(";  ")))
             }
@@ -130,8 +130,10 @@ impl Report {
                         title { (one_line(&format!("{}, {}: {value}", self.rows[bar.row].name, group.name))) }
                     }
                     @if let Some(paper) = bar.paper { (paper_mark(x, width, y(paper))) }
-                    text x=(short(x + width / 2.0)) y=(short(y(bar.top()) - 5.0)) text-anchor="middle" font-size="9.5"
-                        fill="currentColor" {
+                    // At the bar's foot where it fits, so that it is not taken for the paper's figure.
+                    @let fits = y(0.0) - top > 20.0;
+                    @let (foot, ink) = if fits { (y(0.0), "#111") } else { (y(bar.top()), "currentColor") };
+                    text x=(short(x + width / 2.0)) y=(short(foot - 5.0)) text-anchor="middle" font-size="9" fill=(ink) {
                         @if pitch >= LABELLED_PITCH { (value.strip_prefix('0').unwrap_or(&value)) }
                         (bar.ours.mark)
                     }
