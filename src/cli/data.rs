@@ -1,12 +1,15 @@
 //! `kern-train data`: what training would read.
 
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::data::{self, Columns, Loaded, Options, Source};
+use crate::error::problem;
+use crate::output::Output;
 
 /// Shows the rows that each source gives, and writes them as training would read them
 #[derive(clap::Args)]
@@ -43,10 +46,16 @@ impl Args {
         for source in &mut self.sources {
             (source.samples, source.columns) = (self.samples, self.columns.clone().unwrap_or_default());
         }
+        if let Some(output) = self.triplets.as_ref().and_then(|path| path.canonicalize().ok()) {
+            let is_input =
+                self.sources.iter().any(|source| fs::canonicalize(&source.path).is_ok_and(|it| it == output));
+            ensure!(!is_input, problem(format!("{} is also a source", output.display()), "write to another file"));
+        }
+        let triplets = self.triplets.as_deref().map(Output::create).transpose()?;
         let options = Options { seed: self.seed, negatives: self.negatives, holdout: self.holdout };
         let loaded = data::load(&self.sources, &options)?;
-        if let Some(path) = &self.triplets {
-            write_triplets(path, &loaded).with_context(|| format!("cannot write {}", path.display()))?;
+        if let Some(file) = triplets {
+            write_triplets(file, &loaded)?;
         }
         let mut out = io::stdout().lock();
         if !self.json {
@@ -70,13 +79,10 @@ impl Args {
     }
 }
 
-fn write_triplets(path: &Path, loaded: &[Loaded]) -> Result<()> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let mut file = BufWriter::new(tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?);
+fn write_triplets(mut file: Output, loaded: &[Loaded]) -> Result<()> {
     for row in loaded.iter().flat_map(|source| &source.rows) {
         let negatives: Vec<&str> = row.negatives.iter().map(|passage| &*passage.text).collect();
         writeln!(file, "{}", json!({"query": row.query, "positive": row.positive.text, "negatives": negatives}))?;
     }
-    file.into_inner()?.persist(path)?;
-    Ok(())
+    file.finish()
 }

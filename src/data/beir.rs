@@ -53,18 +53,24 @@ fn id(record: &Record, field: Field) -> Result<String> {
     record.word(field).map(str::to_owned).ok_or_else(missing)
 }
 
-/// The judged queries, in the file's order, and their judgements. Without a score column every judgement counts 1.
+/// Without a score column every judgement counts 1.
+fn grade(record: &Record) -> Result<i32> {
+    let score = if record.binding.has(Field::Label) { record.word(Field::Label).unwrap_or_default() } else { "1" };
+    match score.parse::<f64>() {
+        Ok(number) if number == f64::from(number as i32) => Ok(number as i32),
+        _ => bail!(problem(
+            format!("{}: the score \"{score:.40}\" is not a whole number", record.place),
+            "use grades such as 0, 1 and 2",
+        )),
+    }
+}
+
+/// The judged queries, in the file's order, and their judgements.
 pub(super) fn judged(queries: &[DataFile], files: &[DataFile]) -> Result<(Vec<Item>, Judgements)> {
     let (columns, mut judgements) = (Columns::default(), Judgements::new());
     for file in files {
         read::records(file, Request::new(&JUDGEMENTS, &columns), &mut |record| {
-            let score = if record.binding.has(Field::Label) { record.word(Field::Label) } else { Some("1") };
-            let Some(grade) = score.and_then(|score| score.trim_end_matches(".0").parse().ok()) else {
-                bail!(problem(
-                    format!("{}: the score is not a whole number", record.place),
-                    "use grades such as 0, 1, 2"
-                ));
-            };
+            let grade = grade(&record)?;
             let grades = judgements.entry(id(&record, Field::Id)?).or_default();
             let earlier = grades.insert(id(&record, Field::Document)?, grade);
             let cause = || format!("{}: this query and document already have another score", record.place);

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use super::columns::{Columns, Field, Layout};
+use super::columns::{Columns, Field, Layout, plain};
 use super::files::Set;
 use super::read::{self, Cell, DataFile, Place, Record, Request};
 use super::{Tally, beir};
@@ -40,7 +40,7 @@ pub(super) struct Example {
     pub positives: Vec<Arc<str>>,
     pub negatives: Vec<Arc<str>>,
     pub id: Option<String>,
-    /// Names the article that the first positive is a paragraph of.
+    /// Names the article that the first positive is a paragraph of, without its case and punctuation.
     pub title: Option<String>,
     /// Why the row cannot be used.
     pub flaw: Option<String>,
@@ -53,8 +53,7 @@ pub(super) struct Example {
 impl Example {
     fn new(record: &Record) -> Self {
         let has = |field| record.binding.has(field);
-        let target = TARGETS.into_iter().find(|&field| has(field));
-        let target = target.unwrap_or(Field::Positive);
+        let target = target(record).unwrap_or(Field::Positive);
         let mut skipped = Vec::new();
         let mut passages = |field| -> Vec<Arc<str>> {
             record.all(field).filter_map(|cell| text(field, cell).map_err(|flaw| skipped.push(flaw)).ok()).collect()
@@ -78,10 +77,14 @@ impl Example {
         } else {
             None
         };
-        let word = |field| record.word(field).map(str::to_owned);
-        let (query, id, title) = (query.unwrap_or_default(), word(Field::Id), word(Field::Title));
+        let (query, id) = (query.unwrap_or_default(), record.word(Field::Id).map(str::to_owned));
+        let title = record.word(Field::Title).map(plain).filter(|title| !title.is_empty());
         Self { query, positives, negatives, id, title, flaw, skipped, lists_negatives: has(Field::Negative) }
     }
+}
+
+fn target(record: &Record) -> Option<Field> {
+    TARGETS.into_iter().find(|&field| record.binding.has(field))
 }
 
 /// The cell as a text to embed, or what is wrong with it.
@@ -96,8 +99,8 @@ fn text(field: Field, cell: &Cell) -> Result<Arc<str>, String> {
 }
 
 pub(super) fn none_usable(path: &str, dropped: &Tally) -> anyhow::Error {
-    let fix = "each row needs a query and a passage; see that --columns names the right ones";
-    problem(format!("{path}: there are no usable rows{dropped}"), fix)
+    let cause = if dropped.total() == 0 { "there are no rows" } else { "no row can be used" };
+    problem(format!("{path}: {cause}{dropped}"), "give each row a query and a passage, as text")
 }
 
 /// A source's rows, which can be read any number of times.
@@ -140,10 +143,22 @@ impl<'a> Examples<'a> {
 
     fn scan(&self, shard: usize, request: Request, each: &mut dyn FnMut(Place, Example)) -> Result<()> {
         match &self.shards[shard] {
-            Shard::File(file) => read::records(file, request, &mut |record| {
-                each(record.place, Example::new(&record));
-                Ok(())
-            }),
+            Shard::File(file) => {
+                // JSON shows its keys row by row, and a late one may reveal that earlier rows were misread.
+                let mut earlier = None;
+                read::records(file, request, &mut |record| {
+                    if let (Some(taken), Some(better)) = (earlier, target(&record))
+                        && taken != better
+                    {
+                        let cause =
+                            format!("{}: this row has a {better}, but the rows before it have none", record.place);
+                        bail!(problem(cause, "add it to those rows, or choose with --columns positive=NAME"));
+                    }
+                    earlier = target(&record);
+                    each(record.place, Example::new(&record));
+                    Ok(())
+                })
+            }
             Shard::Joined(file, rows) => {
                 let is_wanted = |index: &u64| request.only.is_none_or(|only| only.binary_search(index).is_ok());
                 for (index, row) in (0..).zip(rows).filter(|(index, _)| is_wanted(index)) {

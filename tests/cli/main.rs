@@ -1,5 +1,8 @@
 //! Tests of the whole program, in one binary to keep linking quick.
 
+mod data_files;
+mod data_rows;
+mod data_support;
 mod eval;
 mod hub;
 mod mock_hub;

@@ -18,6 +18,8 @@ pub(super) fn read(input: &mut Input, usual: u8, sink: &mut Sink) -> Result<()> 
     input.take(HEADER_BYTES).read_to_end(&mut start).context(file.to_owned())?;
     let (separator, header) = find_header(&start, usual, sink.request).context(file.to_owned())?;
 
+    let line_end = if start.contains(&b'\n') { b'\n' } else { b'\r' };
+    let line_ends = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == line_end).count() as u64;
     let mut reader = parser(Tee { inner: start.chain(input), seen: VecDeque::new() }, separator);
     let (mut record, mut line, mut done, mut rows) = (ByteRecord::new(), 1, 0, 0);
     let mut scripts = Scripts::default();
@@ -85,7 +87,9 @@ fn split<'a>(record: &'a ByteRecord, raw: &'a [u8], separator: u8, width: usize)
     });
     let rows = match rewritten {
         Some(_) => vec![cells],
-        None if separator == b'\t' => raw.lines().map(|line| line.split('\t').collect()).collect(),
+        None if separator == b'\t' => {
+            raw.split(if raw.contains('\n') { '\n' } else { '\r' }).map(|line| line.split('\t').collect()).collect()
+        }
         None => bail!(problem(
             "a quote is not closed, or does not enclose its whole cell",
             "put the quotes right next to the separators, and double each quote inside a cell",
@@ -96,10 +100,6 @@ fn split<'a>(record: &'a ByteRecord, raw: &'a [u8], separator: u8, width: usize)
         bail!(problem(format!("the row has more cells than the header's {width}"), fix));
     }
     Ok(rows)
-}
-
-fn line_ends(bytes: &[u8]) -> u64 {
-    bytes.iter().filter(|&&byte| byte == b'\n').count() as u64
 }
 
 /// Keeps the bytes that the parser has read.

@@ -247,6 +247,7 @@ fn read_stream(format: Option<Format>, bytes: &mut dyn Read, sink: &mut Sink) ->
         Some(Format::JsonLines) => json::read_lines(&mut Input::new(bytes), sink),
         Some(Format::Csv) => csv::read(&mut Input::new(bytes), b',', sink),
         Some(Format::Tsv) => csv::read(&mut Input::new(bytes), b'\t', sink),
+        // Where one column is all that is needed, any other file is a text per line.
         None if sink.request.layout.needs == [[Field::Text]] => read_texts(&mut Input::new(bytes), sink),
         // Excel's "Unicode Text" is a table.
         None if sink.file.to_lowercase().ends_with(".txt") => csv::read(&mut Input::new(bytes), b'\t', sink),
@@ -327,7 +328,8 @@ fn utf8(bytes: &[u8]) -> Result<&str> {
 }
 
 fn long_row() -> anyhow::Error {
-    problem(format!("a row is longer than {} MiB", MAX_ROW >> 20), "look for an unclosed quote, or split the row")
+    let cause = format!("a row or article is longer than {} MiB", MAX_ROW >> 20);
+    problem(cause, "look for an unclosed quote, or split it")
 }
 
 fn damaged<E: fmt::Display>(file: &str, format: &str) -> impl Fn(E) -> anyhow::Error {

@@ -1,15 +1,22 @@
 //! Parquet, a leaf column at a time, so that unwanted columns and row groups are never read.
 
 use std::fs::File;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
 use parquet::data_type::DataType;
+use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
 use super::{Cell, MAX_ROW, Sink, damaged, long_row, utf8};
 use crate::data::columns::Field;
+use crate::error::problem;
+
+/// pyarrow can write a page without values. The library stops there as if the column had ended, until asked again.
+const EMPTY_PAGES: usize = 8;
 
 /// The leaves that hold one field. As in JSON, a struct stands for its `text`, after its `title`.
 struct Leaves {
@@ -43,14 +50,15 @@ pub(super) fn read(disk: File, sink: &mut Sink) -> Result<()> {
         let group = file.get_row_group(at).map_err(damaged(name, "Parquet"))?;
         let open = |leaf: Option<usize>| leaf.map(|at| Leaf::open(&*group, schema, at)).transpose();
         let leaves = fields.iter().map(|leaves| Ok((leaves.field, open(leaves.text)?, open(leaves.title)?)));
-        let mut leaves = leaves.collect::<Result<Vec<_>>>().map_err(damaged(name, "Parquet"))?;
+        let mut leaves = without_panic(|| leaves.collect::<Result<Vec<_>>>()).context(name.to_owned())?;
 
         while let Some(index) = sink.next_wanted().filter(|&index| index < end) {
             let skip = (index - sink.index) as usize;
             sink.index = index;
             let mut cells = Vec::new();
             for (field, text, title) in &mut leaves {
-                let next = |leaf: &mut Leaf| leaf.next(skip).with_context(|| sink.place(None).to_string());
+                let next =
+                    |leaf: &mut Leaf| without_panic(|| leaf.next(skip)).with_context(|| sink.place(None).to_string());
                 let texts = text.as_mut().map_or(Ok(vec![Cell::Other("a struct without \"text\"")]), next)?;
                 let mut titles = title.as_mut().map_or(Ok(Vec::new()), next)?.into_iter();
                 cells.extend(texts.into_iter().map(|text| match titles.next() {
@@ -65,6 +73,24 @@ pub(super) fn read(disk: File, sink: &mut Sink) -> Result<()> {
     Ok(())
 }
 
+/// The library panics on some corrupt pages. That is the file's fault, so it becomes an error and prints nothing.
+fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    thread_local!(static IS_GUARDED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_GUARDED.get() {
+                report(info);
+            }
+        }));
+    });
+    IS_GUARDED.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_GUARDED.set(false);
+    result.unwrap_or_else(|_| Err(problem("a Parquet page is corrupt", "copy, download or save the file again")))
+}
+
 struct Leaf {
     reader: ColumnReader,
     column: ColumnDescPtr,
@@ -72,7 +98,8 @@ struct Leaf {
 
 impl Leaf {
     fn open(group: &dyn RowGroupReader, schema: &SchemaDescriptor, at: usize) -> Result<Self> {
-        Ok(Self { reader: group.get_column_reader(at)?, column: schema.column(at) })
+        let column = schema.column(at);
+        Ok(Self { reader: group.get_column_reader(at).map_err(damaged(column.name(), "Parquet"))?, column })
     }
 
     /// The cells of the row that follows the next `skip` rows.
@@ -104,11 +131,14 @@ fn row<T: DataType>(
     mut cell: impl FnMut(&T::T) -> Result<Cell>,
 ) -> Result<Vec<Cell>> {
     let (mut levels, mut repeats, mut values) = (Vec::new(), Vec::new(), Vec::new());
-    let read = reader
-        .skip_records(skip)
-        .and_then(|_| reader.read_records(1, Some(&mut levels), Some(&mut repeats), &mut values));
-    let (rows, ..) = read.map_err(damaged(column.name(), "Parquet"))?;
-    ensure!(rows == 1, damaged(column.name(), "Parquet")("the column ends early"));
+    let damaged = damaged(column.name(), "Parquet");
+    reader.skip_records(skip).map_err(&damaged)?;
+    for _ in 0..=EMPTY_PAGES {
+        if reader.read_records(1, Some(&mut levels), Some(&mut repeats), &mut values).map_err(&damaged)?.0 == 1 {
+            break;
+        }
+    }
+    ensure!(levels.len() + values.len() > 0, damaged(ParquetError::EOF("the column ends early".into())));
     if column.max_def_level() == 0 {
         return values.iter().map(cell).collect();
     }
