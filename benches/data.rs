@@ -1,6 +1,6 @@
 //! Draws 200,000 triplets from a generated Parquet set with RLHN's columns, size and order.
 //!
-//! `cargo bench --bench data [-- SCALE]`. At scale 1 it writes about 7 GB to the temporary folder. Linux only.
+//! `cargo bench --bench data [-- SCALE]`. At scale 1 it writes about 8 GB to the temporary folder. Linux only.
 
 use std::fs::{self, File};
 use std::ops::Range;

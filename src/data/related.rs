@@ -69,7 +69,9 @@ pub(super) struct Runs(Vec<u64>);
 
 impl Runs {
     pub fn new(text: &str) -> Self {
-        let letters: Vec<char> = text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect();
+        // Unicode's tables would cost more than all the rest, and leave out marks that Indic words are spelt with.
+        let is_letter = |c: &char| !c.is_ascii() || c.is_ascii_alphanumeric();
+        let letters: Vec<char> = text.chars().filter(is_letter).map(|c| c.to_ascii_lowercase()).collect();
         let pack = |run: &[char]| run.iter().fold(0, |packed: u64, &c| packed.rotate_left(12) ^ u64::from(c));
         let mut runs: Vec<u64> = letters.windows(RUN.min(letters.len()).max(1)).map(pack).collect();
         runs.sort_unstable();
