@@ -7,6 +7,7 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow, bail};
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::error::problem;
 
@@ -81,9 +82,9 @@ impl Binding {
     }
 }
 
-/// A name without its case, spaces and punctuation.
+/// A name without its case, spaces, punctuation and Unicode form.
 pub(super) fn plain(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    name.nfkc().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
 impl Layout {
