@@ -1,0 +1,52 @@
+// Gradient clipping and AdamW over all adapter values as one flat array, in two launches of the same grid.
+#include "common.cuh"
+
+constexpr int THREADS = 256;
+
+struct AdamW {
+  float *values, *gradients, *means, *squares;
+  bf16* rounded;           // the copy of `values` that the products read
+  const uint8_t* live;     // 0 where a fused adapter has padding, which must stay zero
+  float *partials, *norm;  // a sum of squares per block; the gradient's norm before clipping
+  int64_t count;
+  float rate, decay, epsilon, clip;
+  float mean_rate, square_rate;              // 1 - beta
+  float mean_correction, square_correction;  // 1 / (1 - beta^step)
+};
+
+template <class Work>
+DEVICE void for_each_value(const AdamW& a, Work work) {
+#pragma unroll 4
+  for (int64_t i = blockIdx.x * THREADS + threadIdx.x; i < a.count; i += gridDim.x * THREADS) work(i);
+}
+
+KERNEL(THREADS) gradient_squares(AdamW a) {
+  float sum = 0;
+  for_each_value(a, [&](int64_t i) {
+    const float gradient = a.gradients[i];
+    sum += a.live[i] ? gradient * gradient : 0.f;
+  });
+  sum = sum_block<THREADS>(sum);
+  if (threadIdx.x == 0) a.partials[blockIdx.x] = sum;
+}
+
+// Zeroes the gradients. If their norm is not finite, nothing else changes.
+KERNEL(THREADS) adamw(AdamW a) {
+  float sum = 0;
+  for (int block = threadIdx.x; block < gridDim.x; block += THREADS) sum += a.partials[block];
+  const float norm = sqrtf(sum_block<THREADS>(sum)), shrink = fminf(1.f, a.clip / (norm + 1e-6f));
+  if (blockIdx.x == 0 && threadIdx.x == 0) *a.norm = norm;
+  for_each_value(a, [&](int64_t i) {
+    const float gradient = a.gradients[i] * shrink;
+    a.gradients[i] = 0;
+    if (!a.live[i] || !isfinite(norm)) return;
+    const float mean = a.means[i] + a.mean_rate * (gradient - a.means[i]);
+    const float square = a.squares[i] + a.square_rate * (gradient * gradient - a.squares[i]);
+    const float step = mean * a.mean_correction / (sqrtf(square * a.square_correction) + a.epsilon);
+    const float value = a.values[i] - a.rate * (step + a.decay * a.values[i]);
+    a.means[i] = mean;
+    a.squares[i] = square;
+    a.values[i] = value;
+    a.rounded[i] = __float2bfloat16(value);
+  });
+}

@@ -1,0 +1,123 @@
+// Tensor-core building blocks for sm_80 and newer: swizzled shared tiles filled by cp.async, and mma.sync on them.
+//
+// An accumulator covers 16 rows of a warp. Its value 4j + 2h + e is row lane/4 + 8h, column 8j + 2(lane%4) + e.
+// wgmma uses the same order.
+#pragma once
+
+#include "common.cuh"
+
+DEVICE uint32_t dynamic_shared() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING groups of copies are unfinished, in every thread of the block.
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  __syncthreads();
+}
+
+// Four registers: a 16x16 left operand, or two 16x8 right operands.
+struct Fragment {
+  uint32_t r[4];
+};
+
+// ROWS x COLS of bf16 in shared memory. Its 16-byte pieces are permuted within each row, so that the eight rows
+// which ldmatrix reads together fall in different banks.
+template <int ROWS, int COLS>
+struct Tile {
+  static constexpr int BYTES = ROWS * COLS * 2, PIECES = COLS / 8;
+  static_assert(PIECES == 4 || PIECES % 8 == 0);
+  uint32_t base;
+
+  DEVICE uint32_t end() const { return base + BYTES; }
+
+  DEVICE uint32_t at(uint32_t row, uint32_t col) const {
+    return base + row * (COLS * 2) + ((col / 8) ^ (PIECES == 4 ? row / 2 % 4 : row % 8)) * 16;
+  }
+
+  // Starts copying the part of `from` that begins at (top, left). What lies outside `from` becomes zero.
+  template <int THREADS>
+  DEVICE void fill(const View<const bf16>& from, int top, int left) const {
+    constexpr int ROWS_AT_ONCE = THREADS / PIECES;
+    static_assert(ROWS % ROWS_AT_ONCE == 0);
+    const int col = threadIdx.x % PIECES * 8;
+    UNROLL for (int pass = 0; pass < ROWS / ROWS_AT_ONCE; ++pass) {
+      const int row = pass * ROWS_AT_ONCE + threadIdx.x / PIECES;
+      const bool inside = from.has(top + row, left + col);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at(row, col)),
+                   "l"(inside ? from.at(top + row, left + col) : from.data), "r"(inside ? 16 : 0)
+                   : "memory");
+    }
+  }
+
+  // Rows m..m+16 and depths k..k+16 of a left operand, stored as [m, k] or, TRANSPOSED, as [k, m].
+  template <bool TRANSPOSED>
+  DEVICE Fragment left(int m, int k) const {
+    return read<TRANSPOSED>(TRANSPOSED ? across_first(k, m) : down_first(m, k));
+  }
+
+  // Columns n..n+16 and depths k..k+16 of a right operand, stored as [n, k] or, TRANSPOSED, as [k, n].
+  template <bool TRANSPOSED>
+  DEVICE Fragment right(int n, int k) const {
+    return read<TRANSPOSED>(TRANSPOSED ? down_first(k, n) : across_first(n, k));
+  }
+
+ private:
+  // The two orders in which the 8x8 quarters of a 16x16 square can go to the four registers.
+  DEVICE uint32_t down_first(int row, int col) const { return at(row + lane() % 16, col + lane() / 16 * 8); }
+  DEVICE uint32_t across_first(int row, int col) const {
+    return at(row + lane() % 8 + lane() / 16 * 8, col + lane() / 8 % 2 * 8);
+  }
+
+  template <bool TRANSPOSED>
+  static DEVICE Fragment read(uint32_t address) {
+    Fragment f;
+#define LDMATRIX(mode)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(f.r[0]), "=r"(f.r[1]), "=r"(f.r[2]), "=r"(f.r[3])                \
+               : "r"(address)                                                          \
+               : "memory")
+    if constexpr (TRANSPOSED) {
+      LDMATRIX(".trans");
+    } else {
+      LDMATRIX("");
+    }
+#undef LDMATRIX
+    return f;
+  }
+};
+
+// Adds a 16x16x16 product to eight values of an accumulator.
+DEVICE void mma(float* sum, const Fragment& a, const Fragment& b) {
+  UNROLL for (int j = 0; j < 2; ++j) {
+    float* d = sum + 4 * j;
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * j]), "r"(b.r[2 * j + 1]));
+  }
+}
+
+// Where value `i` of this thread's accumulator lies.
+DEVICE int row_of(int i) { return lane() / 4 + i / 2 % 2 * 8; }
+DEVICE int col_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+
+// Regroups 32 columns of an accumulator among the four lanes that share row lane/4 + 8h, so that this lane has the
+// eight from 8(lane%4) on and can store them at once. `sum` points at the first of those columns' 16 values.
+DEVICE Eight regroup(const float* sum, int h) {
+  Eight v;
+  UNROLL for (int i = 0; i < 8; ++i) v[i] = sum[i / 2 * 4 + 2 * h + i % 2];
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane() & bit;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (i & 2 * bit) continue;
+      const float received = __shfl_xor_sync(WHOLE_WARP, upper ? v[i] : v[i + 2 * bit], bit);
+      v[i] = upper ? received : v[i];
+      v[i + 2 * bit] = upper ? v[i + 2 * bit] : received;
+    }
+  }
+  return v;
+}

@@ -1,0 +1,132 @@
+// The products on mma.sync and cp.async: all of them on sm_80 and on cards newer than sm_90, and the adapters' narrow
+// ones on every card. product.cuh has the operation and its edges.
+//
+// Wide    128x256x32 tiles, eight warps of 64x64, four stages (96 KiB shared).
+// Narrow  64x64x64 tiles, four warps of 16x64, four stages (64 KiB shared).
+#include "product.cuh"
+
+constexpr int STAGES = 4;
+
+template <int ROWS_, int COLS_, int DEPTH_, int STRIPS_>
+struct Shape {
+  static constexpr int ROWS = ROWS_, COLS = COLS_, DEPTH = DEPTH_, STRIPS = STRIPS_;
+  static constexpr int WARPS_ACROSS = COLS / 64, THREADS = 32 * WARPS_ACROSS * ROWS / (16 * STRIPS);
+
+  static DEVICE int warp_top() { return warp() / WARPS_ACROSS * 16 * STRIPS; }
+  static DEVICE int warp_left() { return warp() % WARPS_ACROSS * 64; }
+};
+using Wide = Shape<128, 256, 32, 4>;
+using Narrow = Shape<64, 64, 64, 1>;
+
+// One stage of the pipeline. An operand that is TRANSPOSED has its depth running down the rows.
+template <class S, bool X_TRANSPOSED, bool W_TRANSPOSED>
+struct Stage {
+  Tile<X_TRANSPOSED ? S::DEPTH : S::ROWS, X_TRANSPOSED ? S::ROWS : S::DEPTH> x;
+  Tile<W_TRANSPOSED ? S::DEPTH : S::COLS, W_TRANSPOSED ? S::COLS : S::DEPTH> w;
+
+  DEVICE explicit Stage(uint32_t step)
+      : x{dynamic_shared() + step % STAGES * (S::ROWS + S::COLS) * S::DEPTH * 2}, w{x.end()} {}
+
+  DEVICE void fill(const View<const bf16>& xs, const View<const bf16>& ws, int top, int left, int k) const {
+    x.template fill<S::THREADS>(xs, X_TRANSPOSED ? k : top, X_TRANSPOSED ? top : k);
+    w.template fill<S::THREADS>(ws, W_TRANSPOSED ? k : left, W_TRANSPOSED ? left : k);
+  }
+
+  DEVICE void read(Fragment (&a)[S::STRIPS], Fragment (&b)[4], int k) const {
+    UNROLL for (int i = 0; i < S::STRIPS; ++i) a[i] = x.template left<X_TRANSPOSED>(S::warp_top() + 16 * i, k);
+    UNROLL for (int j = 0; j < 4; ++j) b[j] = w.template right<W_TRANSPOSED>(S::warp_left() + 16 * j, k);
+  }
+};
+
+// Runs `steps` stages through the tensor cores; `fill_next(stage)` is called once for each, in order.
+// Fragments are read one slice ahead, across the barrier too, so that mma never waits for ldmatrix.
+template <class S, class StageType, class Fill>
+DEVICE void multiply(float (&sum)[S::STRIPS][32], int steps, Fill fill_next) {
+  constexpr int SLICES = S::DEPTH / 16;
+  auto start_copy = [&](int step) {
+    if (step < steps) fill_next(StageType(step));
+    commit_copies();
+  };
+  for (int step = 0; step < STAGES - 1; ++step) start_copy(step);
+  await_copies<STAGES - 2>();
+  Fragment a[2][S::STRIPS], b[2][4];
+  StageType(0).read(a[0], b[0], 0);
+  for (int step = 0; step < steps; ++step) {
+    UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+      const int now = slice % 2, next = (slice + 1) % SLICES;
+      if (next == 0) await_copies<STAGES - 2>();
+      StageType(step + (next == 0)).read(a[1 - now], b[1 - now], 16 * next);
+      if (slice == 0) start_copy(step + STAGES - 1);
+      UNROLL for (int i = 0; i < S::STRIPS; ++i) {
+        UNROLL for (int j = 0; j < 4; ++j) mma(sum[i] + 8 * j, a[now][i], b[now][j]);
+      }
+    }
+  }
+}
+
+struct Terms {
+  View<const bf16> x[MAX_TERMS], w[MAX_TERMS];  // unused terms are empty
+};
+
+template <class S, bool BACKWARD>
+DEVICE void product(const Terms& terms, const Epilogue& e) {
+  const int2 tile = tile_at<8>(blockIdx.x, ceil_div(e.rows, S::ROWS), ceil_div(e.cols, S::COLS));
+  const int top = tile.y * S::ROWS, left = tile.x * S::COLS;
+  if (threadIdx.x < S::ROWS) prefetch_extra<S::COLS>(e, top + threadIdx.x, left);
+  int steps = 0, term = 0, k = 0;
+  UNROLL for (int i = 0; i < MAX_TERMS; ++i) steps += ceil_div(terms.x[i].cols, S::DEPTH);
+  float sum[S::STRIPS][32] = {};
+  multiply<S, Stage<S, false, BACKWARD>>(sum, steps, [&](const auto& stage) {
+    stage.fill(terms.x[term], terms.w[term], top, left, k);
+    k += S::DEPTH;
+    if (k >= terms.x[term].cols) k = 0, ++term;
+  });
+  finish<BACKWARD, S::STRIPS, 64>(e, sum, top + S::warp_top(), left + S::warp_left());
+}
+
+#define PRODUCT(name, S, backward)                                                                   \
+  KERNEL(S::THREADS) name(const __grid_constant__ Terms terms, const __grid_constant__ Epilogue e) { \
+    product<S, backward>(terms, e);                                                                  \
+  }
+PRODUCT(wide_forward, Wide, false)
+PRODUCT(wide_backward, Wide, true)
+PRODUCT(narrow_forward, Narrow, false)
+PRODUCT(narrow_backward, Narrow, true)
+
+// gradient [P, Q] += x' y, for x [T, P] and y [T, Q]: an adapter's gradient.
+//
+// The output is small and T is long, so gridDim.z blocks share the tokens of each tile. Each leaves its sum in
+// `partials`; the last to arrive adds them up in a fixed order. `arrivals` is zero before and after.
+KERNEL(Narrow::THREADS)
+accumulate_outer(View<float> gradient, View<const bf16> x, View<const bf16> y, float* partials, unsigned* arrivals) {
+  const int top = blockIdx.y * Narrow::ROWS, left = blockIdx.x * Narrow::COLS, shares = gridDim.z;
+  const int steps = ceil_div(ceil_div(x.rows, Narrow::DEPTH), shares);
+  int k = blockIdx.z * steps * Narrow::DEPTH;
+  float sum[1][32] = {};
+  multiply<Narrow, Stage<Narrow, true, true>>(sum, steps, [&](const auto& stage) {
+    stage.fill(x, y, top, left, k);
+    k += Narrow::DEPTH;
+  });
+
+  if (shares > 1) {
+    const int tile = blockIdx.y * gridDim.x + blockIdx.x;
+    auto partial = [&](int share, int i) {
+      return partials + ((tile * shares + share) * 32 + i) * Narrow::THREADS + threadIdx.x;
+    };
+    UNROLL for (int i = 0; i < 32; ++i) * partial(blockIdx.z, i) = sum[0][i], sum[0][i] = 0;
+    __threadfence();
+    __syncthreads();
+    const bool last = threadIdx.x == 0 && atomicInc(arrivals + tile, shares - 1) == shares - 1;
+    __threadfence();
+    if (!__syncthreads_or(last)) return;
+    for (int share = 0; share < shares; ++share) {
+      UNROLL for (int i = 0; i < 32; ++i) sum[0][i] += __ldcg(partial(share, i));
+    }
+  }
+  UNROLL for (int i = 0; i < 32; i += 2) {
+    const int row = top + Narrow::warp_top() + row_of(i), col = left + col_of(i);
+    if (!gradient.has(row, col)) continue;
+    float2& pair = *reinterpret_cast<float2*>(gradient.at(row, col));
+    pair = {pair.x + sum[0][i], pair.y + sum[0][i + 1]};
+  }
+}
