@@ -1,0 +1,173 @@
+//! The kernels' parameter structs, field for field as in `kernels/`.
+
+use super::module::{View, int, pointer, view};
+use crate::backend::{self, Matrix, Update};
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Rope {
+    table: View,
+    positions: u64,
+    columns: i32,
+}
+
+impl From<&backend::Rope> for Rope {
+    fn from(rope: &backend::Rope) -> Self {
+        Self { table: view(&rope.table), positions: pointer(&rope.positions), columns: int(rope.columns) }
+    }
+}
+
+#[repr(C)]
+pub struct Norm {
+    weight: u64,
+    bias: u64,
+    epsilon: f32,
+    centred: i32,
+}
+
+impl From<&backend::Norm> for Norm {
+    fn from(norm: &backend::Norm) -> Self {
+        let bias = norm.bias.as_ref().map_or(0, pointer);
+        Self { weight: pointer(&norm.weight), bias, epsilon: norm.epsilon, centred: norm.centred.into() }
+    }
+}
+
+#[repr(i32)]
+enum Finish {
+    Linear,
+    Rope,
+    SwiGlu,
+    Gelu,
+    SwiGluGradient,
+    GeluGradient,
+}
+
+#[repr(C)]
+pub struct Epilogue {
+    out: View,
+    extra: View,
+    rope: Rope,
+    bias: u64,
+    scale: f32,
+    finish: Finish,
+    rows: i32,
+    cols: i32,
+}
+
+impl From<&backend::Product<'_>> for Epilogue {
+    fn from(product: &backend::Product) -> Self {
+        use backend::Activation::{Gelu, SwiGlu};
+        use backend::Epilogue::*;
+        let (rows, cols) = product.shape();
+        let (finish, extra) = match product.epilogue {
+            Store | Scale(_) => (Finish::Linear, None),
+            Add(residual) => (Finish::Linear, Some(residual)),
+            Rope(_) => (Finish::Rope, None),
+            Activate(SwiGlu, input) => (Finish::SwiGlu, input),
+            Activate(Gelu, input) => (Finish::Gelu, input),
+            ActivateBackward(SwiGlu, input) => (Finish::SwiGluGradient, Some(input)),
+            ActivateBackward(Gelu, input) => (Finish::GeluGradient, Some(input)),
+        };
+        Self {
+            out: view(product.out),
+            extra: extra.map(view).unwrap_or_default(),
+            rope: if let Rope(rope) = product.epilogue { rope.into() } else { Default::default() },
+            bias: product.bias.map_or(0, pointer),
+            scale: if let Scale(scale) = product.epilogue { scale } else { 1.0 },
+            finish,
+            rows: int(rows),
+            cols: int(cols),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Attention {
+    qkv: View,
+    spans: View,
+    log_sums: View,
+    heads: i32,
+    kv_heads: i32,
+    behind: i32,
+    ahead: i32,
+    scale: f32,
+}
+
+impl From<&backend::Attention<'_>> for Attention {
+    fn from(attention: &backend::Attention) -> Self {
+        let (behind, ahead) = attention.reach();
+        Self {
+            qkv: view(attention.qkv),
+            spans: view(attention.spans),
+            log_sums: view(attention.log_sums),
+            heads: int(attention.heads()),
+            kv_heads: int(attention.kv_heads()),
+            behind: int(behind),
+            ahead: int(ahead),
+            scale: attention.scale(),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Gradients {
+    pub d_qkv: View,
+    pub out: View,
+    pub d_out: View,
+    pub deltas: View,
+    pub rope: Rope,
+}
+
+#[repr(C)]
+pub struct Loss {
+    inputs: [View; 3],
+    arrays: [u64; 4],
+    gradients: [View; 2],
+    scale: f32,
+}
+
+impl From<&backend::Loss> for Loss {
+    fn from(loss: &backend::Loss) -> Self {
+        Self {
+            inputs: [view(&loss.queries), view(&loss.documents), view(&loss.excluded)],
+            arrays: [pointer(&loss.targets), pointer(&loss.log_counts), pointer(&loss.losses), pointer(&loss.log_sums)],
+            gradients: [view(&loss.d_queries), view(&loss.d_documents)],
+            scale: loss.temperature.recip(),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct AdamW {
+    state: [u64; 4],
+    rounded: u64,
+    live: u64,
+    partials: u64,
+    norm: u64,
+    count: i64,
+    rate: f32,
+    decay: f32,
+    epsilon: f32,
+    clip: f32,
+    rates: [f32; 2],
+    corrections: [f32; 2],
+}
+
+impl AdamW {
+    pub fn new(of: &backend::Parameters, update: Update, partials: &Matrix<f32>, norm: &Matrix<f32>) -> Self {
+        Self {
+            state: [&of.values, &of.gradients, &of.means, &of.squares].map(pointer),
+            rounded: pointer(&of.rounded),
+            live: pointer(&of.live),
+            partials: pointer(partials),
+            norm: pointer(norm),
+            count: of.values.count() as i64,
+            rate: update.rate,
+            decay: update.weight_decay,
+            epsilon: Update::EPSILON,
+            clip: update.clip,
+            rates: update.rates(),
+            corrections: update.corrections(),
+        }
+    }
+}

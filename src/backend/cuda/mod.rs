@@ -1,0 +1,273 @@
+//! The CUDA backend: each operation enqueues a kernel or two from `kernels/`, and only reading waits.
+
+mod arguments;
+mod module;
+mod product;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use cudarc::driver::{CudaContext, result};
+use half::bf16;
+use indicatif::HumanBytes;
+
+use super::matrix::Memory;
+use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Rope, SPAN, Update};
+use crate::error::problem;
+pub use module::has_card;
+use module::{Kernel, Module, launch, pointer, view};
+use product::{PARTIAL_TILE, PARTIAL_TILES, Products};
+
+/// The rows that a block of the norm kernels takes, and the side of a tile of the f32 products.
+const NORM_ROWS: usize = 4;
+const EXACT_SIDE: usize = 64;
+
+struct AttentionKernels {
+    head: usize,
+    forward: Kernel,
+    queries: Kernel,
+    keys: Kernel,
+}
+
+impl AttentionKernels {
+    fn load(module: &Arc<Module>, head: usize) -> Result<Self> {
+        let kernel = |name, tiles: usize| module.kernel(&format!("{name}_{head}"), 128, tiles * SPAN * head * 2);
+        let (queries, keys) = (kernel("attention_queries", 4)?, kernel("attention_keys", 4)?);
+        Ok(Self { head, forward: kernel("attention", 3)?, queries, keys })
+    }
+}
+
+pub struct Cuda {
+    context: Arc<CudaContext>,
+    free: usize,
+    /// Scratch for sums that span blocks.
+    partials: Matrix<f32>,
+    arrivals: Matrix<u32>,
+    products: Products,
+    attention: Vec<AttentionKernels>,
+    gather: Kernel,
+    scatter: Kernel,
+    pool: [Kernel; 2],
+    normalise: [Kernel; 2],
+    normalise_heads: [Kernel; 2],
+    loss: [Kernel; 2],
+    gradient_squares: Kernel,
+    adamw: Kernel,
+    merge: Kernel,
+    similarities: Kernel,
+}
+
+impl Cuda {
+    /// `KERN_ARCH=80` makes an sm_90 card use the sm_80 products.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let context = module::open_context(ordinal)?;
+        let on_hopper = match std::env::var("KERN_ARCH").as_deref() {
+            Ok("80") => false,
+            Ok("" | "90") | Err(_) => context.compute_capability()? == (9, 0),
+            Ok(other) => return Err(problem(format!("KERN_ARCH is {other:?}"), "set it to 80, or unset it")),
+        };
+        let load = |name| Module::load(&context, name);
+        let (rows, norm, attention) = (load("rows")?, load("norm")?, load("attention")?);
+        let (loss, adamw, exact) = (load("loss")?, load("adamw")?, load("exact")?);
+        let with_backward = |module: &Arc<Module>, name: &str, threads| -> Result<[Kernel; 2]> {
+            Ok([module.kernel(name, threads, 0)?, module.kernel(&format!("{name}_backward"), threads, 0)?])
+        };
+        let scratch = |arena: &mut Arena| (arena.take(PARTIAL_TILES, PARTIAL_TILE), arena.take(PARTIAL_TILES, 1));
+        let (partials, arrivals) = scratch(&mut allocate(&context, Arena::measure(scratch))?);
+        let cuda = Self {
+            partials,
+            arrivals,
+            products: Products::load(&context, on_hopper)?,
+            attention: [32, 64, 128]
+                .iter()
+                .map(|&head| AttentionKernels::load(&attention, head))
+                .collect::<Result<_>>()?,
+            gather: rows.kernel("gather", 128, 0)?,
+            scatter: rows.kernel("scatter", 128, 0)?,
+            pool: with_backward(&rows, "pool", 128)?,
+            normalise: with_backward(&norm, "normalise", 128)?,
+            normalise_heads: with_backward(&norm, "normalise_heads", 128)?,
+            loss: with_backward(&loss, "contrastive_loss", 256)?,
+            gradient_squares: adamw.kernel("gradient_squares", 256, 0)?,
+            adamw: adamw.kernel("adamw", 256, 0)?,
+            merge: exact.kernel("merge", 256, 0)?,
+            similarities: exact.kernel("similarities", 256, 0)?,
+            free: result::mem_get_info()?.0,
+            context,
+        };
+        cuda.zero_bytes(&cuda.arrivals.as_bytes())?;
+        Ok(cuda)
+    }
+
+    fn attention_for(&self, attention: &Attention) -> &AttentionKernels {
+        self.attention.iter().find(|kernels| kernels.head == attention.head).expect("the head size is 32, 64 or 128")
+    }
+}
+
+struct Allocation(Arc<CudaContext>, u64);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.0.synchronize().is_ok() {
+            // SAFETY: the last matrix in it is gone, and no kernel is running.
+            let _ = unsafe { result::free_sync(self.1) };
+        }
+    }
+}
+
+fn allocate(context: &Arc<CudaContext>, bytes: usize) -> Result<Arena> {
+    context.bind_to_thread()?;
+    // SAFETY: a card's memory is only ever read as plain numbers.
+    let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(|error| {
+        let cause = format!("the card cannot give {}: {error}", HumanBytes(bytes as u64));
+        problem(cause, "stop other programs that use it, or pass a lower --memory")
+    })?;
+    Ok(Arena::new(Memory { address, on_host: false, _owner: Box::new(Allocation(context.clone(), address)) }, bytes))
+}
+
+fn norm_grid(x: &Matrix<bf16>) -> [usize; 3] {
+    [x.rows().div_ceil(NORM_ROWS), 1, 1]
+}
+
+fn exact_grid((rows, cols): (usize, usize)) -> [usize; 3] {
+    [rows.div_ceil(EXACT_SIDE), cols.div_ceil(EXACT_SIDE), 1]
+}
+
+impl Backend for Cuda {
+    fn name(&self) -> String {
+        let kernels = if self.products.on_hopper() { "sm_90a" } else { "sm_80" };
+        format!("{} with the {kernels} kernels", self.context.name().unwrap_or_else(|_| "a CUDA card".into()))
+    }
+
+    /// What is free, rounded down so that the same card gives the same figure, and so the same split, every time.
+    fn budget(&self, limit: Option<usize>) -> usize {
+        limit.unwrap_or(self.free - self.free % (128 << 20)).min(self.free)
+    }
+
+    fn pass_tokens(&self) -> usize {
+        32768
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arena> {
+        allocate(&self.context, bytes)
+    }
+
+    fn write_bytes(&self, to: &Matrix<u8>, bytes: &[u8]) -> Result<()> {
+        assert_eq!(to.count(), bytes.len());
+        self.context.bind_to_thread()?;
+        // SAFETY: the lengths agree, and the driver stages pageable memory before it returns.
+        Ok(unsafe { result::memcpy_htod_async(pointer(to), bytes, result::stream::null()) }?)
+    }
+
+    fn read_bytes(&self, from: &Matrix<u8>, bytes: &mut [u8]) -> Result<()> {
+        assert_eq!(from.count(), bytes.len());
+        self.context.bind_to_thread()?;
+        // SAFETY: the lengths agree.
+        Ok(unsafe { result::memcpy_dtoh_sync(bytes, pointer(from)) }?)
+    }
+
+    fn zero_bytes(&self, bytes: &Matrix<u8>) -> Result<()> {
+        self.context.bind_to_thread()?;
+        // SAFETY: a matrix lies within its allocation.
+        Ok(unsafe { result::memset_d8_async(pointer(bytes), 0, bytes.count(), result::stream::null()) }?)
+    }
+
+    fn gather(&self, out: &Matrix<bf16>, table: &Matrix<bf16>, index: &Matrix<u32>, accumulate: bool) -> Result<()> {
+        launch!(self.gather, [out.rows(), 1, 1], view(out), view(table), pointer(index), i32::from(accumulate))
+    }
+
+    fn scatter(&self, out: &Matrix<bf16>, rows: &Matrix<bf16>, index: &Matrix<u32>) -> Result<()> {
+        launch!(self.scatter, [rows.rows(), 1, 1], view(out), view(rows), pointer(index))
+    }
+
+    fn normalise(&self, y: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm) -> Result<()> {
+        launch!(self.normalise[0], norm_grid(x), view(y), view(x), arguments::Norm::from(norm))
+    }
+
+    fn normalise_backward(
+        &self,
+        d_x: &Matrix<bf16>,
+        d_y: &Matrix<bf16>,
+        x: &Matrix<bf16>,
+        residual: Option<&Matrix<bf16>>,
+        norm: &Norm,
+    ) -> Result<()> {
+        let (residual, norm) = (residual.map(view).unwrap_or_default(), arguments::Norm::from(norm));
+        launch!(self.normalise[1], norm_grid(x), view(d_x), view(d_y), view(x), residual, norm)
+    }
+
+    fn normalise_heads(&self, y: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm, rope: &Rope) -> Result<()> {
+        let (norm, rope) = (arguments::Norm::from(norm), arguments::Rope::from(rope));
+        launch!(self.normalise_heads[0], norm_grid(x), view(y), view(x), norm, rope)
+    }
+
+    fn normalise_heads_backward(&self, d: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm, rope: &Rope) -> Result<()> {
+        let (norm, rope) = (arguments::Norm::from(norm), arguments::Rope::from(rope));
+        launch!(self.normalise_heads[1], norm_grid(x), view(d), view(x), norm, rope)
+    }
+
+    fn multiply(&self, product: &Product) -> Result<()> {
+        self.products.multiply(product)
+    }
+
+    fn accumulate_outer(&self, gradient: &Matrix<f32>, x: &Matrix<bf16>, y: &Matrix<bf16>) -> Result<()> {
+        self.products.accumulate_outer(gradient, [x, y], &self.partials, &self.arrivals)
+    }
+
+    fn attend(&self, attention: &Attention) -> Result<()> {
+        let grid = [attention.spans.rows(), attention.heads(), 1];
+        launch!(self.attention_for(attention).forward, grid, arguments::Attention::from(attention), view(attention.out))
+    }
+
+    fn attend_backward(
+        &self,
+        attention: &Attention,
+        d_qkv: &Matrix<bf16>,
+        d_out: &Matrix<bf16>,
+        deltas: &Matrix<f32>,
+        rope: Option<&Rope>,
+    ) -> Result<()> {
+        let (kernels, spans) = (self.attention_for(attention), attention.spans.rows());
+        let shared = arguments::Attention::from(attention);
+        let gradients = arguments::Gradients {
+            d_qkv: view(d_qkv),
+            out: view(attention.out),
+            d_out: view(d_out),
+            deltas: view(deltas),
+            rope: rope.map(Into::into).unwrap_or_default(),
+        };
+        launch!(kernels.queries, [spans, attention.heads(), 1], shared, gradients)?;
+        launch!(kernels.keys, [spans, attention.kv_heads(), 1], shared, gradients)
+    }
+
+    fn pool(&self, Pool { vectors, scales, starts }: &Pool, x: &Matrix<bf16>) -> Result<()> {
+        launch!(self.pool[0], [vectors.rows(), 1, 1], view(vectors), pointer(scales), view(x), pointer(starts))
+    }
+
+    fn pool_backward(&self, pool: &Pool, d_x: &Matrix<bf16>, d_vectors: &Matrix<f32>) -> Result<()> {
+        let (grid, scales, starts) = ([pool.vectors.rows(), 1, 1], pointer(pool.scales), pointer(pool.starts));
+        launch!(self.pool[1], grid, view(d_x), view(d_vectors), view(pool.vectors), scales, starts)
+    }
+
+    fn contrastive_loss(&self, loss: &Loss) -> Result<()> {
+        let [queries, documents, _] = exact_grid((loss.queries.rows(), loss.documents.rows()));
+        let loss = arguments::Loss::from(loss);
+        launch!(self.loss[0], [queries, 1, 1], loss)?;
+        launch!(self.loss[1], [queries + documents, 1, 1], loss)
+    }
+
+    fn adamw(&self, parameters: &Parameters, update: Update, norm: &Matrix<f32>) -> Result<()> {
+        let grid = [parameters.values.count().div_ceil(1024).min(1024), 1, 1];
+        let adamw = arguments::AdamW::new(parameters, update, &self.partials, norm);
+        launch!(self.gradient_squares, grid, adamw)?;
+        launch!(self.adamw, grid, adamw)
+    }
+
+    fn merge(&self, merged: &Matrix<bf16>, weight: &Matrix<f32>, b: &Matrix<f32>, a: &Matrix<f32>) -> Result<()> {
+        launch!(self.merge, exact_grid(merged.shape()), view(merged), view(weight), view(b), view(a))
+    }
+
+    fn similarities(&self, scores: &Matrix<f32>, queries: &Matrix<f32>, documents: &Matrix<f32>) -> Result<()> {
+        launch!(self.similarities, exact_grid(scores.shape()), view(scores), view(queries), view(documents))
+    }
+}

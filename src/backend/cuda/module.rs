@@ -1,0 +1,188 @@
+//! Finding a usable card, loading the embedded kernels, and launching them.
+
+use std::ffi::{CString, c_void};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUresult};
+use cudarc::driver::{CudaContext, DriverError, result};
+
+use crate::backend::Matrix;
+use crate::error::problem;
+
+include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
+
+const OR_CPU: &str = "or pass --device cpu";
+
+fn has_driver() -> bool {
+    // SAFETY: loading the driver's library runs only its initialisers.
+    unsafe { sys::is_culib_present() }
+}
+
+/// Whether there is a card at all. One whose driver is broken or out of reach counts.
+pub fn has_card() -> bool {
+    if !has_driver() {
+        return Path::new("/dev/nvidiactl").exists();
+    }
+    match result::init().and_then(|()| result::device::get_count()) {
+        Ok(cards) => cards > 0,
+        Err(DriverError(code)) => !matches!(code, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY),
+    }
+}
+
+/// Refuses a card that these kernels cannot run on. `driver` is the CUDA version it supports, such as 12040.
+fn check(nvcc_release: i32, driver: i32, (major, minor): (i32, i32)) -> Result<()> {
+    let supported = format!("the NVIDIA driver supports CUDA {}.{}", driver / 1000, driver % 1000 / 10);
+    Err(if major < 8 {
+        problem(format!("the card is sm_{major}{minor}, which has no bf16"), format!("use sm_80 or newer, {OR_CPU}"))
+    } else if driver < 12000 {
+        problem(format!("{supported}, and 12.0 is the least"), format!("install driver 525 or newer, {OR_CPU}"))
+    } else if nvcc_release == 0 {
+        problem("this binary was built without CUDA kernels", format!("run `make`, which fetches nvcc, {OR_CPU}"))
+    } else if driver / 1000 < nvcc_release {
+        problem(
+            format!("{supported}, but the kernels were built with CUDA {nvcc_release}"),
+            format!("run `make` on this machine, which fetches a matching nvcc; or update the driver; {OR_CPU}"),
+        )
+    } else {
+        return Ok(());
+    })
+}
+
+pub fn open_context(ordinal: usize) -> Result<Arc<CudaContext>> {
+    if !has_driver() {
+        let fix = format!("install the NVIDIA driver (in a container, start it with --gpus all), {OR_CPU}");
+        return Err(problem("the NVIDIA driver's library, libcuda, was not found", fix));
+    }
+    let context = CudaContext::new(ordinal).map_err(|error| {
+        problem(format!("card {ordinal} cannot be opened: {error}"), format!("check it with nvidia-smi, {OR_CPU}"))
+    })?;
+    let mut driver = 0;
+    // SAFETY: the call writes one integer.
+    unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
+    check(NVCC_RELEASE, driver, context.compute_capability()?)?;
+    Ok(context)
+}
+
+/// The kernels of one file in `kernels/`.
+pub struct Module {
+    handle: sys::CUmodule,
+    context: Arc<CudaContext>,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Module {}
+unsafe impl Sync for Module {}
+
+impl Module {
+    pub fn load(context: &Arc<CudaContext>, name: &str) -> Result<Arc<Self>> {
+        let (_, fatbin) = FATBINS.iter().find(|(file, _)| *file == name).expect("build.rs embeds every kernel file");
+        // The driver wants the image aligned, which `include_bytes!` does not promise.
+        let image: Vec<u64> = bytemuck::pod_collect_to_vec(fatbin);
+        // SAFETY: the image is nvcc's output, whole.
+        let handle = unsafe { result::module::load_data(image.as_ptr().cast()) }.map_err(|error| {
+            problem(format!("the driver cannot load the kernels: {error}"), format!("update the driver, {OR_CPU}"))
+        })?;
+        Ok(Arc::new(Self { handle, context: context.clone() }))
+    }
+
+    /// The kernel `name`, to run in blocks of `threads` with `shared` bytes of dynamic shared memory.
+    pub fn kernel(self: &Arc<Self>, name: &str, threads: u32, shared: usize) -> Result<Kernel> {
+        // SAFETY: the module is loaded, and stays so for as long as the kernel holds it.
+        let function = unsafe { result::module::get_function(self.handle, CString::new(name)?) }?;
+        let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: as above.
+        unsafe { result::function::set_function_attribute(function, limit, shared as i32) }?;
+        Ok(Kernel { name: name.to_owned(), function, threads, shared: shared as u32, module: self.clone() })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        if self.context.synchronize().is_ok() {
+            // SAFETY: no kernel holds the module any more, and none is running.
+            let _ = unsafe { result::module::unload(self.handle) };
+        }
+    }
+}
+
+pub struct Kernel {
+    name: String,
+    function: sys::CUfunction,
+    threads: u32,
+    shared: u32,
+    module: Arc<Module>,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Kernel {}
+unsafe impl Sync for Kernel {}
+
+impl Kernel {
+    /// Enqueues the kernel on the default stream, where all our work goes.
+    ///
+    /// # Safety
+    /// Each argument points at a value with the layout of the kernel's parameter, and the shapes are those that
+    /// the kernel's header asks for.
+    pub unsafe fn launch(&self, grid: [usize; 3], arguments: &mut [*mut c_void]) -> Result<()> {
+        self.module.context.bind_to_thread()?;
+        let [x, y, z] = grid.map(|blocks| blocks as u32);
+        let (block, stream) = ((self.threads, 1, 1), result::stream::null());
+        unsafe { result::launch_kernel(self.function, (x, y, z), block, self.shared, stream, arguments) }
+            .with_context(|| format!("kernel {} on a grid of {grid:?}", self.name))
+    }
+}
+
+/// `launch!(kernel, grid, arguments...)`. The arguments mirror the kernel's parameters, in order.
+macro_rules! launch {
+    ($kernel:expr, $grid:expr, $($argument:expr),+) => {
+        match (&$kernel, $grid, &mut [$(std::ptr::from_ref(&$argument).cast_mut().cast()),+]) {
+            // SAFETY: the structs here are `repr(C)` mirrors of those in `kernels/`; the kernel tests run each pair.
+            (kernel, grid, arguments) => unsafe { kernel.launch(grid, arguments) },
+        }
+    };
+}
+pub(super) use launch;
+
+/// `View` in `common.cuh`. The default is an absent matrix.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct View {
+    data: u64,
+    rows: i32,
+    cols: i32,
+    stride: i32,
+}
+
+pub fn int(n: usize) -> i32 {
+    n.try_into().expect("a side of a matrix is below 2^31")
+}
+
+pub fn pointer<T: Pod>(matrix: &Matrix<T>) -> u64 {
+    matrix.address(false)
+}
+
+pub fn view<T: Pod>(matrix: &Matrix<T>) -> View {
+    View { data: pointer(matrix), rows: int(matrix.rows()), cols: int(matrix.cols()), stride: int(matrix.cols()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check;
+
+    #[test]
+    fn an_unusable_card_is_refused_with_its_fix() {
+        for (nvcc, driver, card, fix) in [
+            (13, 13000, (7, 5), "use sm_80 or newer"),
+            (12, 11080, (8, 0), "install driver 525"),
+            (0, 13000, (9, 0), "run `make`, which fetches nvcc"),
+            (13, 12040, (9, 0), "fetches a matching nvcc"),
+        ] {
+            let message = check(nvcc, driver, card).unwrap_err().to_string();
+            assert!(message.contains(fix) && message.contains("--device cpu"), "{message}");
+        }
+        assert!(check(12, 13000, (8, 6)).is_ok() && check(13, 13000, (12, 0)).is_ok());
+    }
+}
