@@ -1,0 +1,96 @@
+//! A loaded model that turns texts into unit vectors, and compares them.
+
+use anyhow::{Result, ensure};
+
+use super::network::{Needs, Network};
+use super::pretrained::Pretrained;
+use super::reading::Role;
+use super::tokenizer::Tokenizer;
+use super::workspace::Workspace;
+use super::{Tokens, ahead};
+use crate::backend::{Arena, Device, Machine};
+use crate::error::problem;
+use crate::progress::Progress;
+
+/// Texts are tokenized this many at a time, while the device works on the ones before.
+const BLOCK: usize = 2048;
+
+pub struct Encoder {
+    network: Network,
+    tokenizer: Tokenizer,
+    /// For the vectors of one pass, and then for its activations.
+    arena: Arena,
+    texts: usize,
+}
+
+impl Encoder {
+    /// The memory to encode with `model`, if its adapters come to `rank`.
+    pub fn needs(device: &Device, model: &Pretrained, rank: usize) -> Needs {
+        let workspace =
+            Workspace { config: &model.config, pooling: model.reading.pooling, widths: [0; 4], keep: false };
+        let bytes = |tokens, texts| {
+            workspace.bytes(tokens, texts) + Arena::measure(|arena| arena.take::<f32>(texts, model.config.hidden))
+        };
+        let (weights, longest) = (Network::needs(model, rank), model.reading.max_tokens);
+        // The least also leaves room to compare a few vectors.
+        let least = weights.least.max(bytes(longest, 8));
+        Needs { least, most: least.max(bytes(longest.max(device.pass_tokens()), device.pass_tokens() / 8)), ..weights }
+    }
+
+    pub fn load(machine: &Machine, model: &Pretrained) -> Result<Self> {
+        let device = &machine.device;
+        let (tokenizer, needs) = (Tokenizer::new(model)?, Self::needs(device, model, model.adapter.rank));
+        let bytes = needs.working_bytes(machine.budget())?;
+        let texts = if bytes < needs.most { 8 } else { device.pass_tokens() / 8 };
+        let arena = device.allocate(bytes)?;
+        Ok(Self { network: Network::load(device, model, arena.clone())?, tokenizer, arena, texts })
+    }
+
+    pub fn dim(&self) -> usize {
+        self.network.config.hidden
+    }
+
+    /// A unit row for each text, in order. `progress` advances by texts.
+    pub fn encode(&mut self, texts: &[&str], role: Role, progress: &mut Progress) -> Result<Vec<f32>> {
+        let mut all = Vec::with_capacity(texts.len() * self.dim());
+        let blocks = texts.chunks(BLOCK).map(|block| self.tokenizer.encode_all(block, role));
+        ahead(blocks, |block| block?.chunks(self.texts).try_for_each(|texts| self.embed(texts, &mut all, progress)))?;
+        let fix = "the model's weights are damaged or too large for bf16: fetch or train it again";
+        ensure!(all.iter().all(|value| value.is_finite()), problem("the model gives vectors that are not finite", fix));
+        Ok(all)
+    }
+
+    fn embed(&self, texts: &[Tokens], all: &mut Vec<f32>, progress: &mut Progress) -> Result<()> {
+        let (network, mut arena) = (&self.network, self.arena.clone());
+        let vectors = arena.take(texts.len(), self.dim());
+        for run in network.workspace(None, false).split(texts, arena.free(), network.device.pass_tokens()) {
+            network.forward(None, &arena, &texts[run.clone()], vectors.slice(run.clone()), false)?;
+            progress.advance(run.len() as u64);
+        }
+        all.extend(network.device.read(&vectors)?);
+        Ok(())
+    }
+
+    /// The f32 dot product of each query with each document, `[queries, documents]`.
+    pub fn similarities(&mut self, queries: &[f32], documents: &[f32]) -> Result<Vec<f32>> {
+        let (device, dim) = (&self.network.device, self.dim());
+        let bytes = |side| Arena::measure(|arena| [dim, dim, side].map(|cols| arena.take::<f32>(side, cols)));
+        let side = (0..=12).map(|power| 1 << power).rfind(|&side| bytes(side) <= self.arena.free()).unwrap_or(1);
+        let count = documents.len() / dim;
+        let mut scores = vec![0.0; queries.len() / dim * count];
+        for (queries, rows) in queries.chunks(side * dim).zip(scores.chunks_mut(side * count.max(1))) {
+            let mut arena = self.arena.clone();
+            let queries = device.upload(&mut arena, queries, dim)?;
+            for (index, documents) in documents.chunks(side * dim).enumerate() {
+                let mut arena = arena.clone();
+                let documents = device.upload(&mut arena, documents, dim)?;
+                let block = arena.take(queries.rows(), documents.rows());
+                device.similarities(&block, &queries, &documents)?;
+                for (to, from) in rows.chunks_mut(count).zip(device.read(&block)?.chunks(block.cols())) {
+                    to[index * side..][..from.len()].copy_from_slice(from);
+                }
+            }
+        }
+        Ok(scores)
+    }
+}

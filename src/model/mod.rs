@@ -1,0 +1,53 @@
+//! Models: their files on the host, and their forward and backward passes on any backend.
+//!
+//! `Pretrained` is a model as files. `Network` is one on a device, to which a `Trainable` adapter can be applied;
+//! `Encoder` wraps it for inference.
+
+mod adapter;
+mod config;
+mod encoder;
+mod layer;
+mod linear;
+mod load;
+mod lora;
+mod network;
+mod pretrained;
+mod projection;
+mod reading;
+pub mod tensors;
+mod tokenizer;
+mod workspace;
+
+use std::path::Path;
+use std::sync::mpsc;
+
+use anyhow::{Context, Result};
+
+use crate::error::problem;
+pub use adapter::{Adapter, PEFT_PREFIX, Pair};
+pub use config::Config;
+pub use encoder::Encoder;
+pub use lora::Trainable;
+pub use network::{GIB, Needs, Network};
+pub use pretrained::{Base, Pretrained};
+pub use projection::Projection;
+pub use reading::{DEFAULT_MAX_TOKENS, Overrides, Pooling, Reading, Role};
+pub use tokenizer::{Tokenizer, Tokens};
+pub use workspace::Workspace;
+
+pub fn read_json(path: &Path) -> Result<serde_json::Value> {
+    let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        problem(format!("{}: {error}", path.display()), "correct the JSON there, or fetch the file again")
+    })
+}
+
+/// Calls `consume` on each item while another thread makes the next, so that the device never waits for tokens.
+pub fn ahead<T: Send>(items: impl Iterator<Item = T> + Send, consume: impl FnMut(T) -> Result<()>) -> Result<()> {
+    std::thread::scope(|scope| {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        // Sending fails once the consumer has stopped, and then there is nothing left to do.
+        scope.spawn(move || items.into_iter().try_for_each(|item| sender.send(item)).is_ok());
+        receiver.into_iter().try_for_each(consume)
+    })
+}
