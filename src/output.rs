@@ -9,6 +9,15 @@ use tempfile::NamedTempFile;
 
 use crate::error::problem;
 
+/// How the names of unfinished files and folders start.
+pub const TEMPORARY: &str = ".kern-train-draft";
+
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    let mut output = Output::create(path)?;
+    output.write_all(contents.as_ref())?;
+    output.finish()
+}
+
 /// Written under a temporary name, which `finish` renames. Dropped before that, it leaves nothing behind.
 pub struct Output {
     file: BufWriter<NamedTempFile>,
@@ -24,6 +33,7 @@ impl Output {
         let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         // Unlike `tempfile_in`, this leaves the permissions to the umask.
         let file = tempfile::Builder::new()
+            .prefix(TEMPORARY)
             .make_in(target.parent().unwrap_or(&target), |name| File::create_new(name))
             .map_err(|error| problem(format!("cannot write {}: {}", path.display(), error.kind()), fix))?;
         Ok(Self { file: BufWriter::new(file), path: target })
@@ -32,7 +42,10 @@ impl Output {
     pub fn finish(mut self) -> Result<()> {
         let place = self.path.display().to_string();
         self.flush().and_then(|()| self.file.get_ref().as_file().sync_all()).context(place.clone())?;
-        self.file.into_parts().0.persist(&self.path).map(drop).context(place)
+        self.file.into_parts().0.persist(&self.path).context(place)?;
+        // The new name is safe only once its folder is on the disk, which not every system can be asked for.
+        let _ = File::open(self.path.parent().unwrap_or(&self.path)).and_then(|folder| folder.sync_all());
+        Ok(())
     }
 }
 

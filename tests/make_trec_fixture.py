@@ -7,7 +7,7 @@ import json
 import random
 from pathlib import Path
 
-import pytrec_eval
+import pytrec_eval  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
 OUT = Path(__file__).parent / "fixtures" / "trec"
 MEASURES = {"ndcg_cut.10", "P.1", "success.5", "recip_rank", "recall.100"}

@@ -1,25 +1,33 @@
 //! The command line: a file per command. Results go to stdout, progress and warnings to stderr.
 
+mod common;
 mod data;
+mod encode;
 mod eval;
+mod export;
 mod score;
 mod search;
+mod train;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 /// Turns a language model into a multilingual dense retriever.
 #[derive(Parser)]
-#[command(version, args_conflicts_with_subcommands = true)]
+#[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true, after_help = train::EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
+    #[command(flatten)]
+    train: train::Args,
 }
 
 #[derive(Subcommand)]
 enum Command {
     Data(data::Args),
+    Encode(encode::Args),
     Eval(eval::Args),
+    Export(export::Args),
     Score(score::Args),
     Search(search::Args),
 }
@@ -28,10 +36,12 @@ impl Cli {
     pub fn run(self) -> Result<()> {
         match self.command {
             Some(Command::Data(args)) => args.run(),
+            Some(Command::Encode(args)) => args.run(),
             Some(Command::Eval(args)) => args.run(),
+            Some(Command::Export(args)) => args.run(),
             Some(Command::Score(args)) => args.run(),
             Some(Command::Search(args)) => args.run(),
-            None => Ok(()),
+            None => self.train.run(),
         }
     }
 }

@@ -8,6 +8,7 @@ mod columns;
 mod example;
 mod files;
 mod holdout;
+mod indic;
 mod load;
 pub mod npy;
 mod read;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::problem;
 pub use columns::Columns;
 pub use files::{Purpose, download_size};
+pub use indic::{INDIC_SQUAD, LANGUAGES};
 pub use load::{Loaded, Options, Passage, Triplet, load};
 pub use tally::{Count, Tally};
 pub use task::{Corpus, Item, Task, task};
@@ -74,7 +76,7 @@ impl FromStr for Source {
 }
 
 /// A text's identity, the same on every machine and in every release.
-fn hash(text: &str) -> u64 {
+pub fn hash(text: &str) -> u64 {
     seeded_hash(0, text.as_bytes())
 }
 

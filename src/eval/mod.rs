@@ -1,6 +1,7 @@
 //! Evaluation: exact search, trec_eval's metrics, and the suites.
 
 mod bm25;
+mod dense;
 mod metrics;
 mod scores;
 mod search;
@@ -14,4 +15,4 @@ pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
 pub(crate) use scores::tests as testing;
 pub use scores::{Mean, Scores, SetName, SuiteScores, distinct, list};
 pub use search::{Retriever, rank_and_score, score};
-pub use suites::{LANGUAGES, Sets, Suite};
+pub use suites::{Sets, Suite};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::scores::{SetName, SuiteScores, list};
 use super::search::{Retriever, score};
-use crate::data::{self, Source, Task};
+use crate::data::{self, INDIC_SQUAD, LANGUAGES, Source, Task};
 use crate::error::problem;
 use crate::hub::{self, Kind, Repo};
 
@@ -21,28 +21,6 @@ pub enum Suite {
     /// 13 small English tasks
     Nanobeir,
 }
-
-pub struct Language {
-    pub code: &'static str,
-    /// Its folder in IndicSQuAD.
-    pub folder: &'static str,
-    pub native: &'static str,
-}
-
-pub const LANGUAGES: [Language; 10] = [
-    Language { code: "bn", folder: "Bengali", native: "বাংলা" },
-    Language { code: "gu", folder: "Gujarati", native: "ગુજરાતી" },
-    Language { code: "hi", folder: "Hindi", native: "हिन्दी" },
-    Language { code: "kn", folder: "Kannada", native: "ಕನ್ನಡ" },
-    Language { code: "ml", folder: "Malayalam", native: "മലയാളം" },
-    Language { code: "mr", folder: "Marathi", native: "मराठी" },
-    Language { code: "or", folder: "Oriya", native: "ଓଡ଼ିଆ" },
-    Language { code: "pa", folder: "Punjabi", native: "ਪੰਜਾਬੀ" },
-    Language { code: "ta", folder: "Tamil", native: "தமிழ்" },
-    Language { code: "te", folder: "Telugu", native: "తెలుగు" },
-];
-
-const INDIC_SQUAD: &str = "l3cube-pune/indic-squad";
 
 const NANO_TASKS: [&str; 13] = [
     "ArguAna",

@@ -4,7 +4,8 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chart::colour;
 use super::report::{Cell, Column, Report, Row};
-use crate::eval::{LANGUAGES, distinct};
+use crate::data::LANGUAGES;
+use crate::eval::distinct;
 
 impl Report {
     pub fn html(&self) -> String {

@@ -1,0 +1,53 @@
+//! The flags of every command that runs a model.
+
+use anyhow::Result;
+
+use crate::backend::{Choice, Machine};
+use crate::model::{Encoder, GIB, Overrides};
+use crate::run;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Running the model")]
+pub struct ModelFlags {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    device: Choice,
+    /// The most device memory to use [default: all that is free on a card; half of the machine's on a CPU]
+    #[arg(long, value_name = "GIB", value_parser = bytes)]
+    memory: Option<usize>,
+    /// Cut texts at this many tokens, prompt and special tokens included
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Put this before each query, in place of the model's own prompt
+    #[arg(long, value_name = "TEXT")]
+    query_prompt: Option<String>,
+    /// Put this before each document, likewise
+    #[arg(long, value_name = "TEXT")]
+    document_prompt: Option<String>,
+}
+
+fn bytes(gib: &str) -> Result<usize, &'static str> {
+    let gib = gib.parse::<f64>().ok().filter(|&gib| gib > 0.0);
+    gib.map(|gib| (gib * GIB) as usize).ok_or("expected a number of GiB above 0, such as 10 or 0.5")
+}
+
+impl ModelFlags {
+    pub fn machine(&self) -> Result<Machine> {
+        let device = self.device.open()?;
+        eprintln!("running on {}", device.name());
+        Ok(Machine { device, memory: self.memory })
+    }
+
+    pub fn overrides(&self) -> Overrides {
+        let (query_prompt, document_prompt) = (self.query_prompt.clone(), self.document_prompt.clone());
+        Overrides { max_tokens: self.max_tokens, query_prompt, document_prompt, append_eos: false }
+    }
+
+    /// Loads a hub name, a model folder, an adapter folder or a run folder.
+    pub fn load(&self, name: &str) -> Result<Encoder> {
+        let machine = self.machine()?;
+        let mut model = run::open_model(name, None)?;
+        model.reading.apply(&self.overrides());
+        Encoder::load(&machine, &model)
+    }
+}

@@ -1,0 +1,50 @@
+//! `kern-train encode`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::common::ModelFlags;
+use crate::data::{self, Columns, npy};
+use crate::model::Role;
+use crate::progress::Progress;
+
+/// Vectors are held in memory for this many texts at a time.
+const BLOCK: usize = 16_384;
+
+/// Writes a unit f32 vector for each text, in order
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  kern-train encode run passages.txt --out passages.npy\n  kern-train encode run questions.csv --out questions.npy --prompt query"
+)]
+pub struct Args {
+    /// A hub name, a model folder or a run folder
+    model: String,
+    /// A text on each line, or a table or JSON Lines file with a `text` column
+    texts: PathBuf,
+    /// The NumPy file to write
+    #[arg(long, value_name = "FILE.npy")]
+    out: PathBuf,
+    /// Which of the model's prompts the texts get
+    #[arg(long, default_value = "document")]
+    prompt: Role,
+    /// Your own column name, as text=NAME
+    #[arg(long)]
+    columns: Option<Columns>,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let texts = data::texts(&self.texts, &self.columns.unwrap_or_default())?;
+        let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
+        let mut encoder = self.flags.load(&self.model)?;
+        let (mut progress, dim) = (Progress::new("encoding", texts.len() as u64), encoder.dim());
+        let blocks = texts.chunks(BLOCK).map(|block| encoder.encode(block, self.prompt, &mut progress));
+        npy::write(&self.out, texts.len(), dim, blocks)?;
+        drop(progress);
+        eprintln!("wrote {} vectors of {dim} values to {}", texts.len(), self.out.display());
+        Ok(())
+    }
+}

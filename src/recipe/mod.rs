@@ -1,0 +1,234 @@
+//! Recipes: TOML in, checked values out. A file's lines and the command's flags all go through `Recipe::set`.
+
+mod stage;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use toml::de::{DeTable, DeValue};
+use toml::{Spanned, Value};
+
+use crate::data::Source;
+use crate::error::problem;
+use crate::model::Overrides;
+pub use stage::Stage;
+use stage::{checked, sources, unknown_key};
+
+const BUILT_IN: [(&str, &str); 6] = [
+    ("quickstart", include_str!("../../recipes/quickstart.toml")),
+    ("a1", include_str!("../../recipes/a1.toml")),
+    ("a2", include_str!("../../recipes/a2.toml")),
+    ("a3", include_str!("../../recipes/a3.toml")),
+    ("a4", include_str!("../../recipes/a4.toml")),
+    ("a5", include_str!("../../recipes/a5.toml")),
+];
+
+#[derive(Clone, PartialEq, Debug)]
+pub struct Recipe {
+    /// Empty if there is no recipe, only flags.
+    pub name: String,
+    pub model: String,
+    pub revision: Option<String>,
+    pub seed: u64,
+    pub holdout: f64,
+    pub reading: Overrides,
+    /// Scored before and after training.
+    pub eval: Vec<Source>,
+    pub stages: Vec<Stage>,
+}
+
+/// One stage with the paper's settings, and as yet no model or data.
+impl Default for Recipe {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            model: String::new(),
+            revision: None,
+            seed: 42,
+            holdout: 0.0,
+            reading: Overrides::default(),
+            eval: Vec::new(),
+            stages: vec![Stage { name: "train".into(), ..Stage::default() }],
+        }
+    }
+}
+
+impl Recipe {
+    const KEYS: [&str; 9] =
+        ["model", "revision", "seed", "holdout", "max_tokens", "query_prompt", "document_prompt", "append_eos", "eval"];
+
+    /// A built-in recipe or a file. Paths in a file are tried beside it first.
+    pub fn open(name: &str) -> Result<Self> {
+        if let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) {
+            return Self::parse(name, text);
+        }
+        let fix = format!("give a TOML file, or one of {}", BUILT_IN.map(|(name, _)| name).join(", "));
+        let text = std::fs::read_to_string(name).map_err(|error| problem(format!("recipe {name}: {error}"), fix))?;
+        let mut recipe = Self::parse(name, &text)?;
+        let sources = recipe.stages.iter_mut().flat_map(|stage| &mut stage.data).chain(&mut recipe.eval);
+        for path in sources.map(|source| &mut source.path).chain([&mut recipe.model]) {
+            let beside = Path::new(name).with_file_name(&path);
+            if !path.is_empty() && beside.exists() {
+                *path = beside.display().to_string();
+            }
+        }
+        Ok(recipe)
+    }
+
+    fn parse(file: &str, text: &str) -> Result<Self> {
+        let place = |offset: usize| format!("{file}:{}", text[..offset].matches('\n').count() + 1);
+        let syntax = |error: toml::de::Error| {
+            let line = place(error.span().map_or(0, |span| span.start));
+            problem(format!("{line}: {}", error.message()), "correct the TOML there; text needs quotes")
+        };
+        let apply = |table: DeTable, set: &mut dyn FnMut(&str, Value) -> Result<()>| {
+            // `samples` resets the sources' own numbers, so it must come before them.
+            let mut entries: Vec<_> = table.into_iter().collect();
+            entries.sort_by_key(|(key, _)| (key.get_ref() != "samples", key.span().start));
+            entries.into_iter().try_for_each(|(key, value)| {
+                let value = Value::deserialize(value.into_deserializer()).map_err(syntax)?;
+                set(key.get_ref(), value).with_context(|| format!("{}: {}", place(key.span().start), key.get_ref()))
+            })
+        };
+        let mut top = DeTable::parse(text).map_err(syntax)?.into_inner();
+        let stages = top.remove("stage");
+        let name = Path::new(file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let mut recipe = Self { name, ..Self::default() };
+        apply(top, &mut |key, value| recipe.set(key, value))?;
+
+        let Some(stages) = stages else { return Ok(recipe) };
+        let not_tables = problem(
+            format!("{}: stage is not a list of tables", place(stages.span().start)),
+            "start each with [[stage]]",
+        );
+        let as_table = |stage: &Spanned<DeValue<'_>>| stage.get_ref().is_table();
+        let Some(stages) = stages.get_ref().as_array().filter(|all| !all.is_empty() && all.iter().all(as_table)) else {
+            bail!(not_tables)
+        };
+        let shared = recipe.stages.remove(0);
+        for (index, table) in stages.iter().filter_map(|stage| stage.get_ref().as_table()).enumerate() {
+            let mut stage = Stage { name: format!("stage-{}", index + 1), ..shared.clone() };
+            apply(table.clone(), &mut |key, value| {
+                let fix = "move it above the first [[stage]]";
+                ensure!(!Self::KEYS.contains(&key), problem("this setting is for the whole recipe", fix));
+                stage.set(key, value)
+            })?;
+            recipe.stages.push(stage);
+        }
+        Ok(recipe)
+    }
+
+    /// Sets a recipe's key, a stage's key in every stage, or `STAGE.key` in one.
+    pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
+        let text = || checked(&value, |_: &String| true, "text in quotes");
+        match key {
+            "model" => (self.model, self.revision) = (text()?, self.revision.take().filter(|_| self.model.is_empty())),
+            "revision" => self.revision = Some(text()?),
+            "seed" => self.seed = checked(&value, |_| true, "a whole number from 0 up")?,
+            "holdout" => self.holdout = checked(&value, |x| (0.0..1.0).contains(x), "a number from 0 to below 1")?,
+            "max_tokens" => self.reading.max_tokens = Some(checked(&value, |&n| n > 0, "a whole number from 1 up")?),
+            "query_prompt" => self.reading.query_prompt = Some(text()?),
+            "document_prompt" => self.reading.document_prompt = Some(text()?),
+            "append_eos" => self.reading.append_eos = checked(&value, |_| true, "true or false")?,
+            "eval" => self.eval = sources(value)?,
+            _ if Stage::KEYS.contains(&key) => {
+                self.stages.iter_mut().try_for_each(|stage| stage.set(key, value.clone()))?
+            }
+            _ => {
+                let Some((stage, key)) = key.split_once('.') else {
+                    bail!(unknown_key(key, &[&Self::KEYS[..], &Stage::KEYS, &["stage"]].concat()))
+                };
+                let index = self.stage(stage)?;
+                self.stages[index].set(key, value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies `KEY=VALUE`. A value that is not TOML is text.
+    pub fn assign(&mut self, assignment: &str) -> Result<()> {
+        let (key, value) =
+            assignment.split_once('=').ok_or_else(|| problem("there is no '='", "write KEY=VALUE, as in rank=8"))?;
+        self.set(key.trim(), value.parse().unwrap_or_else(|_| value.into()))
+    }
+
+    /// The index of the stage with this name or position.
+    pub fn stage(&self, wanted: &str) -> Result<usize> {
+        let names: Vec<_> = self.stages.iter().zip(1..).map(|(stage, n)| format!("{} ({n})", stage.name)).collect();
+        let found = self.stages.iter().zip(1..).position(|(stage, n)| stage.name == wanted || wanted.parse() == Ok(n));
+        found.ok_or_else(|| problem(format!("there is no stage {wanted:?}"), format!("use {}", names.join(" or "))))
+    }
+
+    /// What only the whole can show, once every flag is in.
+    pub fn check(&self) -> Result<()> {
+        ensure!(!self.model.is_empty(), problem("no model is named", "pass --model, or --recipe with a model in it"));
+        for (index, Stage { name, data, .. }) in self.stages.iter().enumerate() {
+            ensure!(
+                !data.is_empty(),
+                problem(format!("stage {name} has no data"), "pass --data, or set data in the recipe")
+            );
+            ensure!(self.stage(name)? == index, problem(format!("two stages are called {name}"), "rename one"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_built_in_recipes_are_the_papers_table() {
+        let rows = |name| -> Vec<Vec<usize>> {
+            let recipe = Recipe::open(name).unwrap();
+            recipe.check().unwrap();
+            recipe.stages.iter().map(|stage| stage.sources().iter().map(|s| s.samples.unwrap()).collect()).collect()
+        };
+        let mixed = |english| [vec![english], vec![10_000; 10]].concat();
+        assert_eq!(rows("a1"), [[10_000]]);
+        assert_eq!(rows("a2"), [[10_000], [20_000]]);
+        assert_eq!(rows("a3"), [mixed(10_000)]);
+        assert_eq!(rows("a4"), [mixed(100_000)]);
+        assert_eq!(rows("a5"), [vec![200_000], mixed(100_000)]);
+        assert_eq!(Recipe::open("a4").unwrap().stages[0].targets.len(), 7);
+        assert_eq!(Recipe::open("a2").unwrap().stages[1].data[0].path, "l3cube-pune/indic-squad/Marathi/train.json");
+    }
+
+    #[test]
+    fn a_stage_overrides_the_top_and_a_flag_overrides_both() {
+        let text = "\u{feff}lr = 1e-3\r\nbatch = 4\r\n[[stage]]\r\nlr = 0.5\r\n[[stage]]\r\nname = 'b'\r\nsteps = 9\r\n\
+                    data = [{ path = 'x', samples = 3 }, 'hi=y']\r\nsamples = 7";
+        let mut recipe = Recipe::parse("r.toml", text).unwrap();
+        let samples =
+            |recipe: &Recipe| recipe.stages[1].sources().iter().map(|s| s.samples.unwrap()).collect::<Vec<_>>();
+        assert_eq!((recipe.stages[0].lr, recipe.stages[1].lr, recipe.stages[1].batch), (0.5, 1e-3, 4));
+        assert_eq!(samples(&recipe), [3, 7]);
+        for assignment in ["lr=0.25", "b.targets=v_proj, q", "1.rank=8", "samples=5", "epochs=2"] {
+            recipe.assign(assignment).unwrap();
+        }
+        assert_eq!((recipe.stages[0].lr, recipe.stages[0].alpha(), recipe.stages[1].rank), (0.25, 16.0, 16));
+        assert_eq!((samples(&recipe), recipe.stages[1].steps_for(10)), (vec![5, 5], 6));
+        assert_eq!(recipe.stages[1].targets, Stage::default().targets);
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line_and_fix() {
+        for (text, expected) in [
+            ("seed = 1\nmodle = 'x'", ["r.toml:2: modle: there is no such setting", "did you mean model?"]),
+            ("[[stage]]\n\nwarmpu = 0.1", ["r.toml:3: warmpu", "did you mean warmup?"]),
+            ("[[stages]]\nlr = 0.1", ["r.toml:1: stages", "did you mean stage?"]),
+            ("[stage]\nlr = 0.1", ["r.toml:1", "[[stage]]"]),
+            ("[[stage]]\nseed = 1", ["r.toml:2: seed", "move it above"]),
+            ("rank = 257", ["r.toml:1: rank: 257 is not allowed", "from 1 to 256"]),
+            ("lr = nan", ["r.toml:1: lr", "from 0 to 1"]),
+            ("targets = ['query']", ["r.toml:1: targets", "gate, up and down"]),
+            ("data = { path = 'x', sample = 1 }", ["r.toml:1: data", "unknown field `sample`"]),
+            ("\nmodel = x/y", ["r.toml:2", "quotes"]),
+        ] {
+            let message = format!("{:#}", Recipe::parse("r.toml", text).unwrap_err());
+            assert!(expected.iter().all(|part| message.contains(part)), "{message}");
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! One stage's settings, and what each may be.
+
+use anyhow::{Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use toml::Value;
+
+use crate::data::{INDIC_SQUAD, LANGUAGES, Source};
+use crate::error::problem;
+use crate::model::Projection;
+
+#[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
+pub struct Stage {
+    pub name: String,
+    pub data: Vec<Source>,
+    /// For the sources that state no number of their own.
+    pub samples: Option<usize>,
+    pub negatives: usize,
+    pub epochs: usize,
+    /// Takes the place of `epochs`.
+    pub steps: Option<usize>,
+    pub batch: usize,
+    pub lr: f64,
+    pub warmup: f64,
+    pub weight_decay: f64,
+    pub clip: f64,
+    pub temperature: f64,
+    pub targets: Vec<Projection>,
+    pub rank: usize,
+    /// Twice the rank if absent.
+    pub alpha: Option<f64>,
+}
+
+/// The paper's settings.
+impl Default for Stage {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            data: Vec::new(),
+            samples: None,
+            negatives: 1,
+            epochs: 1,
+            steps: None,
+            batch: 32,
+            lr: 2e-4,
+            warmup: 0.1,
+            weight_decay: 0.0,
+            clip: 1.0,
+            temperature: 0.05,
+            targets: vec![Projection::Q, Projection::V],
+            rank: 16,
+            alpha: None,
+        }
+    }
+}
+
+impl Stage {
+    #[rustfmt::skip]
+    pub const KEYS: [&str; 15] = [
+        "name", "data", "samples", "negatives", "epochs", "steps", "batch", "lr", "warmup", "weight_decay", "clip",
+        "temperature", "targets", "rank", "alpha",
+    ];
+
+    pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
+        let count = |least, most| {
+            checked(&value, |n| (least..=most).contains(n), &format!("a whole number from {least} to {most}"))
+        };
+        let positive = || checked(&value, |x: &f64| (1e-30..1e30).contains(x), "a number above 0");
+        let fraction = || checked(&value, |x| (0.0..=1.0).contains(x), "a number from 0 to 1");
+        match key {
+            "name" => {
+                self.name =
+                    checked(&value, |name: &String| is_name(name), "letters, digits, - and _, and not a number")?
+            }
+            "data" => self.data = sources(value)?,
+            "samples" => {
+                self.samples = Some(count(1, 1_000_000_000)?);
+                self.data.iter_mut().for_each(|source| source.samples = None);
+            }
+            "negatives" => self.negatives = count(0, 255)?,
+            "epochs" => (self.epochs, self.steps) = (count(1, 1_000_000)?, None),
+            "steps" => self.steps = Some(count(1, 1_000_000_000)?),
+            "batch" => self.batch = count(1, 16_384)?,
+            "lr" => self.lr = fraction()?,
+            "warmup" => self.warmup = fraction()?,
+            "weight_decay" => self.weight_decay = fraction()?,
+            "clip" => self.clip = positive()?,
+            "temperature" => self.temperature = positive()?,
+            "targets" => self.targets = targets(value)?,
+            "rank" => self.rank = count(1, 256)?,
+            "alpha" => self.alpha = Some(positive()?),
+            _ => bail!(unknown_key(key, &Self::KEYS)),
+        }
+        Ok(())
+    }
+
+    pub fn alpha(&self) -> f32 {
+        self.alpha.map_or(2.0 * self.rank as f32, |alpha| alpha as f32)
+    }
+
+    /// The sources, each with the number of rows to draw from it.
+    pub fn sources(&self) -> Vec<Source> {
+        self.data.iter().map(|source| Source { samples: source.samples.or(self.samples), ..source.clone() }).collect()
+    }
+
+    /// The stage's length, for this many rows. An epoch ends with a short batch.
+    pub fn steps_for(&self, rows: usize) -> usize {
+        self.steps.unwrap_or(self.epochs * rows.div_ceil(self.batch))
+    }
+}
+
+/// A stage goes by its name in `--stage` and `--set`, so the name must not look like a position or hold a dot.
+fn is_name(name: &str) -> bool {
+    name.chars().any(|c| !c.is_ascii_digit()) && !name.contains(|c: char| c.is_control() || " .=".contains(c))
+}
+
+pub(super) fn checked<T: DeserializeOwned>(value: &Value, is_valid: impl Fn(&T) -> bool, wanted: &str) -> Result<T> {
+    let parsed = value.clone().try_into().ok().filter(is_valid);
+    parsed.ok_or_else(|| problem(format!("{value} is not allowed"), format!("give {wanted}")))
+}
+
+pub(super) fn unknown_key(key: &str, known: &[&str]) -> anyhow::Error {
+    let likeness = |other: &&str| strsim::jaro_winkler(key, other);
+    let nearest =
+        known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|key| likeness(key) > 0.8);
+    let fix = nearest.map_or_else(|| format!("use one of {}", known.join(", ")), |key| format!("did you mean {key}?"));
+    problem("there is no such setting", fix)
+}
+
+fn one_or_many(value: Value) -> Vec<Value> {
+    if let Value::Array(values) = value { values } else { vec![value] }
+}
+
+fn targets(value: Value) -> Result<Vec<Projection>> {
+    let names = match value.as_str() {
+        Some("all") => return Ok(Projection::ALL.into()),
+        Some(list) => list.split(',').map(|name| name.trim().into()).collect::<Vec<Value>>().into(),
+        None => value,
+    };
+    let wanted = "\"all\", or a list of q, k, v, o, gate, up and down";
+    let chosen: Vec<Projection> = checked(&names, |list: &Vec<_>| !list.is_empty(), wanted)?;
+    Ok(Projection::ALL.into_iter().filter(|target| chosen.contains(target)).collect())
+}
+
+/// One source or a list, each a table or `"[LANG=]PATH"`. `builtin:indic-squad` stands for a source per language.
+pub(super) fn sources(value: Value) -> Result<Vec<Source>> {
+    let mut all = Vec::new();
+    for value in one_or_many(value) {
+        let source: Source = match value {
+            Value::String(text) => text.parse()?,
+            table => table
+                .try_into()
+                .map_err(|error| problem(error.message(), "write \"LANG=PATH\", or a table with a path"))?,
+        };
+        if source.path != "builtin:indic-squad" {
+            all.push(source);
+            continue;
+        }
+        let wanted = |code: &str| source.language.as_ref().is_none_or(|language| language == code);
+        let codes = LANGUAGES.map(|language| language.code);
+        let cause = format!("IndicSQuAD has no language {:?}", source.label());
+        ensure!(codes.into_iter().any(wanted), problem(cause, format!("use one of {}", codes.join(", "))));
+        all.extend(LANGUAGES.iter().filter(|language| wanted(language.code)).map(|language| Source {
+            path: format!("{INDIC_SQUAD}/{}/train.json", language.folder),
+            language: Some(language.code.into()),
+            ..source.clone()
+        }));
+    }
+    Ok(all)
+}

@@ -1,0 +1,91 @@
+//! `run.json`: all that decides a run's weights, so that a rerun can tell whether it is the same job.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::error::problem;
+use crate::model::{Base, Reading, read_json};
+use crate::recipe::Stage;
+
+pub const FORMAT: u64 = 1;
+
+#[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u64,
+    pub recipe: String,
+    pub base: Base,
+    /// The fingerprint of the adapter that the model came with, which is stored as stage 0.
+    pub inherited: Option<String>,
+    pub reading: Reading,
+    pub seed: u64,
+    pub holdout: f64,
+    pub stages: Vec<StageRecord>,
+}
+
+#[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
+pub struct StageRecord {
+    pub settings: Stage,
+    /// For each source; empty until the stage's data has been read.
+    pub drawn: Vec<Drawn>,
+}
+
+#[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
+pub struct Drawn {
+    pub label: String,
+    pub rows: usize,
+    pub fingerprint: String,
+}
+
+impl StageRecord {
+    pub fn steps(&self) -> usize {
+        self.settings.steps_for(self.drawn.iter().map(|drawn| drawn.rows).sum())
+    }
+}
+
+impl Manifest {
+    pub fn read(path: &Path) -> Result<Self> {
+        let (json, place) = (read_json(path)?, path.display());
+        let cause = format!("{place} has format {}, and this release reads format {FORMAT}", json["format"]);
+        ensure!(json["format"] == FORMAT, problem(cause, "use the release that wrote it, or a newer one"));
+        Self::deserialize(json).map_err(|error| problem(format!("{place}: {error}"), "restore the file from a copy"))
+    }
+
+    /// How `other` would change the first `stages` stages, a line for each setting.
+    /// Models and data are compared by their content, so they may move.
+    pub fn differences(&self, other: &Self, stages: usize) -> Vec<String> {
+        let (old, new) = (self.identity(stages), other.identity(stages));
+        let keys = BTreeSet::from_iter(old.keys().chain(new.keys()));
+        let show = |of: &BTreeMap<String, Value>, key| {
+            of.get(key).filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string)
+        };
+        let changed = keys.into_iter().filter(|&key| old.get(key) != new.get(key));
+        changed.map(|key| format!("{key} was {} and is now {}", show(&old, key), show(&new, key))).collect()
+    }
+
+    fn identity(&self, stages: usize) -> BTreeMap<String, Value> {
+        let brief = |fingerprint: &str| fingerprint.chars().take(12).collect::<String>();
+        let mut all = BTreeMap::new();
+        let mut add = |prefix: &str, object: Value| {
+            let entries =
+                object.as_object().into_iter().flatten().filter(|(key, _)| *key != "data" && *key != "samples");
+            all.extend(entries.map(|(key, value)| (format!("{prefix}{key}"), value.clone())));
+        };
+        let [weights, adapter] = [&self.base.fingerprint, &self.inherited].map(|print| print.as_deref().map(brief));
+        add("the model's ", json!({ "weights": weights, "adapter": adapter }));
+        add("", json!({ "seed": self.seed, "holdout": self.holdout }));
+        add("", json!(self.reading));
+        for (stage, n) in self.stages.iter().take(stages).zip(1..) {
+            let rows = stage
+                .drawn
+                .iter()
+                .map(|drawn| format!("{} with fingerprint {}", drawn.rows, brief(&drawn.fingerprint)));
+            add(&format!("stage {n}'s "), json!(stage.settings));
+            add(&format!("stage {n}'s "), json!({ "rows of data": rows.collect::<Vec<_>>() }));
+        }
+        all
+    }
+}

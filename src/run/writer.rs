@@ -1,0 +1,196 @@
+//! Writing to a run folder, which one job at a time may do.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{BufRead, BufReader, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::{Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER, read_adapter};
+use crate::error::problem;
+use crate::model::tensors::{self, Tensors};
+use crate::model::{Adapter, Config, PEFT_PREFIX, Pretrained};
+use crate::output::{self, TEMPORARY};
+
+const CHECKPOINT: &str = "checkpoint.safetensors";
+const LOCK: &str = ".kern-train.lock";
+
+/// The adapter's values and AdamW's two moments. Batches and rates follow from the step alone.
+pub struct Checkpoint {
+    pub position: Position,
+    pub state: [Adapter; 3],
+}
+
+const STATE_PREFIXES: [&str; 3] = ["values.", "means.", "squares."];
+
+pub struct Writer {
+    pub run: Run,
+    log: File,
+    /// Held for as long as the job lives.
+    _lock: File,
+}
+
+impl Writer {
+    /// Starts a run in `folder`, or takes up the one that is there if no stage that it has begun would change.
+    /// `parent` is the run that `model` came from, if it did.
+    pub fn open(folder: &Path, mut manifest: Manifest, model: &Pretrained, parent: Option<&Run>) -> Result<Self> {
+        let lock = lock(folder)?;
+        let mut begun = 0;
+        if let Some(old) = Run::find(folder)? {
+            begun = old.finished().max(position(folder)?.map_or(0, |position| position.stage));
+            // Stages after the one asked for have not been read this time.
+            for (new, old) in
+                manifest.stages.iter_mut().zip(&old.manifest.stages).filter(|(new, _)| new.drawn.is_empty())
+            {
+                new.drawn.clone_from(&old.drawn);
+            }
+            let differences = old.manifest.differences(&manifest, begun).join("\n  ");
+            let cause = format!("{} holds a run with other settings or data:\n  {differences}", folder.display());
+            let fix = "rerun it as it was, or choose another --out; to train it further, give it as --model";
+            ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
+        }
+        let path = folder.join(LOG);
+        let log = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(&path)
+            .with_context(|| path.display().to_string())?;
+        let writer = Self { run: Run { folder: folder.to_owned(), manifest }, log, _lock: lock };
+        if begun == 0 {
+            writer.inherit(model, parent)?;
+        }
+        output::write(&folder.join(MANIFEST), format!("{:#}\n", serde_json::json!(writer.run.manifest)))?;
+        Ok(writer)
+    }
+
+    /// Keeps what `model` has beyond its base, so that the run needs nothing else.
+    fn inherit(&self, model: &Pretrained, parent: Option<&Run>) -> Result<()> {
+        let tokenizer = self.run.folder.join(TOKENIZER);
+        [tokenizer.clone(), self.run.stage_file(0, "queries")].iter().try_for_each(|stale| remove(stale))?;
+        if model.tokenizer != model.repo.file(TOKENIZER)? {
+            output::write(&tokenizer, fs::read(&model.tokenizer)?)?;
+        }
+        if model.adapter.is_empty() {
+            return Ok(());
+        }
+        let queries = parent.map(Run::trained_queries).transpose()?.unwrap_or_default();
+        self.finish_stage(0, &model.config, &model.adapter, queries.into_iter().collect())
+    }
+
+    /// The lines of the log that belong to the first `stages` stages.
+    fn lines_of(&self, stages: usize) -> usize {
+        self.run.manifest.stages[..stages].iter().map(|stage| stage.steps()).sum()
+    }
+
+    /// Gets ready for stage `number`: returns its checkpoint if it has one, and cuts the log back to there.
+    pub fn begin_stage(&mut self, number: usize, config: &Config) -> Result<Option<Checkpoint>> {
+        let position = position(&self.run.folder)?.filter(|position| position.stage == number);
+        let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + position.map_or(0, |at| at.step))?;
+        self.log.set_len(kept.len() as u64)?;
+        let Some(position) = position else { return Ok(None) };
+        let file = Tensors::open(&self.run.folder.join(CHECKPOINT))?;
+        let [values, means, squares] = STATE_PREFIXES.map(|prefix| read_adapter(&file, config, prefix));
+        Ok(Some(Checkpoint { position, state: [values?, means?, squares?] }))
+    }
+
+    pub fn log(&mut self, line: &Value) -> Result<()> {
+        self.append(format!("{line}\n").as_bytes())
+    }
+
+    fn append(&mut self, lines: &[u8]) -> Result<()> {
+        self.log.write_all(lines).with_context(|| self.run.folder.join(LOG).display().to_string())
+    }
+
+    pub fn save_checkpoint(&self, config: &Config, Checkpoint { position, state }: &Checkpoint) -> Result<()> {
+        let all = state.iter().zip(STATE_PREFIXES).flat_map(|(part, prefix)| part.tensors(config, prefix));
+        self.save(self.run.folder.join(CHECKPOINT), all, &state[0], Some(*position))
+    }
+
+    /// The adapter is written last of the stage's files, since it is what marks the stage as finished.
+    pub fn finish_stage(&self, number: usize, config: &Config, adapter: &Adapter, mut queries: Vec<u64>) -> Result<()> {
+        queries.sort_unstable();
+        queries.dedup();
+        output::write(
+            &self.run.stage_file(number, "queries"),
+            queries.into_iter().flat_map(u64::to_le_bytes).collect::<Vec<_>>(),
+        )?;
+        remove(&self.run.folder.join(SCORES))?;
+        self.save(self.run.stage_file(number, "safetensors"), adapter.tensors(config, PEFT_PREFIX), adapter, None)?;
+        remove(&self.run.folder.join(CHECKPOINT))
+    }
+
+    /// The log reaches the disk first, so that it never lacks a step that the file holds.
+    fn save<'a>(
+        &self,
+        path: PathBuf,
+        all: impl Iterator<Item = tensors::Named<'a>>,
+        of: &Adapter,
+        position: Option<Position>,
+    ) -> Result<()> {
+        self.log.sync_all()?;
+        let header = Header { rank: of.rank, alpha: of.alpha, position };
+        tensors::save(&path, all, (Header::KEY, serde_json::to_string(&header)?))
+    }
+
+    /// Copies stage `number` from `other` if that run has finished the very same stages up to it.
+    pub fn adopt(&mut self, number: usize, config: &Config, other: &Run) -> Result<bool> {
+        if other.finished() < number || !other.manifest.differences(&self.run.manifest, number).is_empty() {
+            return Ok(false);
+        }
+        remove(&self.run.folder.join(CHECKPOINT))?;
+        self.begin_stage(number, config)?;
+        self.append(&log_lines(&other.folder, self.lines_of(number - 1)..self.lines_of(number))?)?;
+        self.log.sync_all()?;
+        for ending in ["queries", "safetensors"] {
+            output::write(&self.run.stage_file(number, ending), fs::read(other.stage_file(number, ending))?)?;
+        }
+        Ok(true)
+    }
+
+    /// Keeps a table of the finished stages' scores, for the model card.
+    pub fn save_scores(&self, table: &str) -> Result<()> {
+        output::write(&self.run.folder.join(SCORES), table)
+    }
+}
+
+/// Makes or takes over `folder`. Its lock file also marks it as ours from the first moment.
+fn lock(folder: &Path) -> Result<File> {
+    let place = folder.display();
+    fs::create_dir_all(folder)
+        .map_err(|error| problem(format!("cannot make {place}: {error}"), "choose another --out"))?;
+    let is_ours = [LOCK, MANIFEST].iter().any(|name| folder.join(name).exists());
+    let cause = format!("{place} has files in it, and is not a run");
+    ensure!(is_ours || folder.read_dir()?.next().is_none(), problem(cause, "give --out a new or empty folder"));
+    Run::find(folder)?;
+    let lock = File::create(folder.join(LOCK)).with_context(|| format!("cannot write in {place}"))?;
+    // Some network file systems have no locks at all, which must not stop a job.
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        bail!(problem(format!("another job is training in {place}"), "wait for it, or choose another --out"));
+    }
+    for entry in folder.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(TEMPORARY))
+    {
+        remove(&entry.path())?;
+    }
+    Ok(lock)
+}
+
+fn position(folder: &Path) -> Result<Option<Position>> {
+    let path = folder.join(CHECKPOINT);
+    if path.is_file() { Ok(Header::of(&Tensors::open(&path)?)?.position) } else { Ok(None) }
+}
+
+/// These lines of a run's log, as far as they are whole.
+fn log_lines(folder: &Path, lines: Range<usize>) -> Result<Vec<u8>> {
+    let (mut log, mut bytes) = (BufReader::new(File::open(folder.join(LOG))?), Vec::new());
+    (0..lines.start).try_for_each(|_| log.skip_until(b'\n').map(drop))?;
+    lines.into_iter().try_for_each(|_| log.read_until(b'\n', &mut bytes).map(drop))?;
+    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+    Ok(bytes)
+}
+
+fn remove(path: &Path) -> Result<()> {
+    if path.exists() { fs::remove_file(path).with_context(|| path.display().to_string()) } else { Ok(()) }
+}

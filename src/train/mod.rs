@@ -1,0 +1,173 @@
+//! The curriculum: each stage trains a fresh adapter on the base with all earlier stages merged in.
+
+mod batch;
+mod interrupt;
+mod sampler;
+mod stage;
+mod step;
+
+use std::io::Write;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::backend::Machine;
+use crate::data::{self, Loaded};
+use crate::error::problem;
+use crate::eval::Sets;
+use crate::model::{DEFAULT_MAX_TOKENS, Encoder, Pretrained, Tokenizer};
+use crate::recipe::{Recipe, Stage};
+use crate::run::{self, Drawn, FORMAT, Manifest, Run, StageRecord, Writer};
+pub use batch::Batch;
+pub use step::{Outcome, Trainer, rate};
+
+/// A recipe with everything downloaded, read and checked.
+pub struct Job {
+    model: Pretrained,
+    parent: Option<Run>,
+    tokenizer: Tokenizer,
+    manifest: Manifest,
+    /// The stages to train, as indices.
+    stages: Range<usize>,
+    /// The sources of each stage up to the last of those.
+    data: Vec<Vec<Loaded>>,
+    /// The recipe's own evaluation sets and its held-out rows.
+    sets: Sets,
+}
+
+/// The recipe's model, reading texts as it will in training. Its weights are not fetched yet.
+pub fn open_model(recipe: &Recipe) -> Result<Pretrained> {
+    let mut model = run::open_model(&recipe.model, recipe.revision.as_deref())?;
+    if model.adapter.is_empty() {
+        model.reading.max_tokens = model.reading.max_tokens.min(DEFAULT_MAX_TOKENS);
+    }
+    model.reading.apply(&recipe.reading);
+    Ok(model)
+}
+
+pub fn load_data(recipe: &Recipe, stage: &Stage) -> Result<Vec<Loaded>> {
+    data::load(
+        &stage.sources(),
+        &data::Options { seed: recipe.seed, negatives: stage.negatives, holdout: recipe.holdout },
+    )
+}
+
+/// Refuses a recipe if one of its `stages`, or scoring the result, cannot fit.
+pub fn check_memory(machine: &Machine, model: &Pretrained, stages: &[Stage]) -> Result<()> {
+    let (mut all, mut rank) = (Vec::new(), model.adapter.rank);
+    for stage in stages {
+        let cause = format!("stage {} adapts nothing: this model has no gate projection", stage.name);
+        ensure!(stage.targets.iter().any(|target| target.exists(&model.config)), problem(cause, "change its targets"));
+        all.push(Trainer::needs(model, rank, stage));
+        rank += stage.rank;
+    }
+    let scoring = Encoder::needs(&machine.device, model, rank);
+    let worst = all.into_iter().fold(scoring, |a, b| if a.fixed + a.least > b.fixed + b.least { a } else { b });
+    worst.working_bytes(machine.budget()).map(drop)
+}
+
+impl Job {
+    /// Prepares every stage, or only the one at index `only`. What is quick to check comes first.
+    pub fn prepare(machine: &Machine, recipe: &Recipe, only: Option<usize>) -> Result<Self> {
+        recipe.check()?;
+        let stages = only.map_or(0..recipe.stages.len(), |index| index..index + 1);
+        let mut model = open_model(recipe)?;
+        let tokenizer = Tokenizer::new(&model)?;
+        check_memory(machine, &model, &recipe.stages[..stages.end])?;
+        let data =
+            recipe.stages[..stages.end].iter().map(|stage| load_data(recipe, stage)).collect::<Result<Vec<_>>>()?;
+        let mut sets = Sets::open("set", &recipe.eval)?;
+        for task in data.iter().flatten().filter_map(|source| source.held_out.clone()) {
+            if !sets.tasks.iter().any(|known| known.judgements == task.judgements && known.language == task.language) {
+                sets.tasks.push(data::Task { name: format!("{} (held out)", task.name), ..task });
+            }
+        }
+        model.base.fingerprint = Some(model.weights()?.fingerprint());
+
+        let drawn = |source: &Loaded| Drawn {
+            label: source.label.clone(),
+            rows: source.rows.len(),
+            fingerprint: source.fingerprint.clone(),
+        };
+        let record = |(index, stage): (usize, &Stage)| StageRecord {
+            settings: stage.clone(),
+            drawn: data.get(index).into_iter().flatten().map(drawn).collect(),
+        };
+        let manifest = Manifest {
+            format: FORMAT,
+            recipe: recipe.name.clone(),
+            base: model.base.clone(),
+            inherited: model.adapter.fingerprint(),
+            reading: model.reading.clone(),
+            seed: recipe.seed,
+            holdout: recipe.holdout,
+            stages: recipe.stages.iter().enumerate().map(record).collect(),
+        };
+        Ok(Self { parent: Run::find(recipe.model.as_ref())?, model, tokenizer, manifest, stages, data, sets })
+    }
+
+    /// Trains what `out` still lacks, and writes any scores before and after to `results`.
+    /// A stage that one of `others` has finished in just the same way is copied from there.
+    pub fn run(&self, machine: &Machine, out: &Path, others: &[Run], results: &mut dyn Write) -> Result<Run> {
+        let names: Vec<&str> = self.manifest.stages.iter().map(|stage| stage.settings.name.as_str()).collect();
+        let (Range { start, end }, finished) = (self.stages.clone(), Run::find(out)?.map_or(0, |run| run.finished()));
+        if finished < start {
+            let cause = format!(
+                "stage {} builds on stage {}, which is not finished in {}",
+                names[start],
+                names[finished],
+                out.display()
+            );
+            return Err(problem(
+                cause,
+                format!("run --stage {} first with the same --out, or leave --stage out", names[finished]),
+            ));
+        }
+        let mut writer = Writer::open(out, self.manifest.clone(), &self.model, self.parent.as_ref())?;
+        let title =
+            |stages: usize| if stages == 0 { "before training".into() } else { format!("after {}", names[stages - 1]) };
+        if let Some(table) = self.score(machine, &writer.run, start, title(start))? {
+            writeln!(results, "{table}")?;
+        }
+
+        'stages: for number in start + 1..=end {
+            let (record, place) = (
+                &self.manifest.stages[number - 1],
+                format!("stage {number} of {}, {}", names.len(), names[number - 1]),
+            );
+            if number <= writer.run.finished() {
+                eprintln!("{place}: already finished");
+                continue;
+            }
+            for other in others {
+                if writer.adopt(number, &self.model.config, other)? {
+                    eprintln!("{place}: the same as in {}, and copied from there", other.folder.display());
+                    continue 'stages;
+                }
+            }
+            let rows: Vec<_> = record.drawn.iter().map(|drawn| format!("{} {}", drawn.rows, drawn.label)).collect();
+            eprintln!("{place}: {} steps on {} rows", record.steps(), rows.join(" + "));
+            stage::train(machine, &mut writer, number, &self.tokenizer, &self.data[number - 1])?;
+        }
+
+        if let Some(table) = self.score(machine, &writer.run, end, title(end))? {
+            write!(results, "{table}")?;
+            if end == writer.run.finished() {
+                writer.save_scores(&table)?;
+            }
+        }
+        Ok(writer.run)
+    }
+
+    /// The table of scores for the run's first `stages` stages, if there is anything to score on.
+    fn score(&self, machine: &Machine, run: &Run, stages: usize, title: String) -> Result<Option<String>> {
+        if self.sets.tasks.is_empty() {
+            return Ok(None);
+        }
+        let mut encoder = Encoder::load(machine, &run.model_after(stages)?)?;
+        let mut scores = self.sets.score(&mut encoder).with_context(|| format!("scoring {title}"))?;
+        scores.name = title;
+        Ok(Some(scores.to_string()))
+    }
+}

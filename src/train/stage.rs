@@ -1,0 +1,112 @@
+//! One stage from its first step, or its checkpoint, to its finished adapter.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+
+use super::batch::Batch;
+use super::interrupt::Interrupt;
+use super::sampler;
+use super::step::{self, Trainer};
+use crate::backend::Machine;
+use crate::data::{self, Loaded};
+use crate::model::{Adapter, Tokenizer, ahead};
+use crate::progress::Progress;
+use crate::run::{Checkpoint, Position, Writer};
+
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(240);
+
+/// Trains stage `number` of the run, counted from 1, on top of the stages before it.
+pub fn train(
+    Machine { device, memory }: &Machine,
+    writer: &mut Writer,
+    number: usize,
+    tokenizer: &Tokenizer,
+    sources: &[Loaded],
+) -> Result<()> {
+    let (record, seed) = (writer.run.manifest.stages[number - 1].clone(), writer.run.manifest.seed);
+    let (stage, steps, model) = (&record.settings, record.steps(), writer.run.model_after(number - 1)?);
+    let checkpoint = writer.begin_stage(number, &model.config)?;
+    let budget = device.budget(memory.or(checkpoint.as_ref().map(|checkpoint| checkpoint.position.memory)));
+    let (trainer, done) = match checkpoint {
+        Some(Checkpoint { position, state: [values, means, squares] }) => {
+            let trainer = Trainer::new(device, &model, stage, &values, budget)?;
+            trainer.restore_moments(&means, &squares)?;
+            eprintln!("carrying on from step {}", position.step);
+            (trainer, position.step)
+        }
+        None => {
+            let rng = &mut sampler::stream(seed, number, 0);
+            let fresh = Adapter::fresh(&model.config, &stage.targets, stage.rank, stage.alpha(), rng);
+            (Trainer::new(device, &model, stage, &fresh, budget)?, 0)
+        }
+    };
+
+    let sizes: Vec<usize> = sources.iter().map(|source| source.rows.len()).collect();
+    let batches = |first| sampler::batches(sizes.clone(), stage.batch, seed, number, first).take(steps - first);
+    let prepared = batches(done).zip(done + 1..).map(|(rows, step)| {
+        let triplets: Vec<_> = rows.iter().map(|&(source, row)| &sources[source].rows[row]).collect();
+        (step, Batch::new(tokenizer, &triplets), rows)
+    });
+    let (mut progress, interrupt) = (Progress::new(&stage.name, steps as u64), Interrupt::catch()?);
+    progress.start_at(done as u64);
+    let (start, mut tokens_so_far, mut recent_loss) = (Instant::now(), 0, None);
+    let (mut last_step, mut last_save) = (start, start);
+    ahead(prepared, |(step, batch, rows)| {
+        let (batch, rate) = (batch?, step::rate(stage, step, steps));
+        let outcome = trainer.step(&batch, step, rate).with_context(|| format!("stage {}", stage.name))?;
+        let mut by_label: BTreeMap<&str, Vec<f32>> = BTreeMap::new();
+        rows.iter()
+            .zip(&outcome.losses)
+            .for_each(|(row, &loss)| by_label.entry(&sources[row.0].label).or_default().push(loss));
+        let (loss, seconds) =
+            (mean(&outcome.losses), std::mem::replace(&mut last_step, Instant::now()).elapsed().as_secs_f64());
+        writer.log(&json!({
+            "stage": stage.name,
+            "step": step,
+            "loss": loss,
+            "tokens": batch.tokens(),
+            "seconds": seconds,
+            "lr": rate,
+            "gradient_norm": outcome.gradient_norm,
+            "languages": by_label.iter().map(|(label, losses)| (label, mean(losses))).collect::<BTreeMap<_, _>>(),
+        }))?;
+        tokens_so_far += batch.tokens();
+        let smoothed = *recent_loss.insert(0.8 * recent_loss.unwrap_or(loss) + 0.2 * loss);
+        progress
+            .note(&format!("loss {smoothed:.3}, {:.0} tokens/s", tokens_so_far as f64 / start.elapsed().as_secs_f64()));
+        progress.advance(1);
+
+        let is_interrupted = interrupt.happened();
+        if is_interrupted || last_save.elapsed() >= CHECKPOINT_INTERVAL {
+            let position = Position { stage: number, step, memory: budget };
+            writer.save_checkpoint(&model.config, &Checkpoint { position, state: trainer.state()? })?;
+            last_save = Instant::now();
+        }
+        if is_interrupted {
+            bail!("stopped after step {step} of stage {}, which is saved; the same command carries on", stage.name);
+        }
+        Ok(())
+    })?;
+    drop((progress, interrupt));
+
+    // One epoch holds every row that the stage has seen.
+    let seen = batches(0).flatten().take(sizes.iter().sum());
+    let queries = seen.map(|(source, row)| data::hash(&sources[source].rows[row].query)).collect();
+    let [adapter, ..] = trainer.state()?;
+    writer.finish_stage(number, &model.config, &adapter, queries)?;
+    if let Some(loss) = recent_loss {
+        let seconds = start.elapsed().as_secs_f64();
+        eprintln!(
+            "finished in {seconds:.1} s at {:.0} tokens/s, with a loss of {loss:.3}",
+            tokens_so_far as f64 / seconds
+        );
+    }
+    Ok(())
+}
+
+fn mean(values: &[f32]) -> f64 {
+    values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64
+}

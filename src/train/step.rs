@@ -1,0 +1,149 @@
+//! One training step, through a gradient cache.
+//!
+//! The loss needs every vector before any gradient can flow. So the first texts, as many as fit, keep their
+//! activations; the rest are encoded without, and replayed one run at a time once their gradient is known.
+
+use anyhow::{Result, ensure};
+
+use super::batch::Batch;
+use crate::backend::{Arena, Device, Loss, Matrix, Update};
+use crate::error::problem;
+use crate::model::{Adapter, Config, Needs, Network, Pretrained, Trainable, Workspace};
+use crate::recipe::Stage;
+
+/// All that a step holds for the whole batch, however its texts are split.
+struct Whole {
+    vectors: Matrix<f32>,
+    d_vectors: Matrix<f32>,
+    loss: Loss,
+    norm: Matrix<f32>,
+}
+
+impl Whole {
+    fn lay_out(arena: &mut Arena, config: &Config, queries: usize, documents: usize, temperature: f32) -> Self {
+        let texts = queries + documents;
+        let (vectors, d_vectors) = (arena.take(texts, config.hidden), arena.take(texts, config.hidden));
+        let loss = Loss {
+            queries: vectors.slice(0..queries),
+            documents: vectors.slice(queries..texts),
+            targets: arena.take(queries, 1),
+            log_counts: arena.take(documents, 1),
+            excluded: arena.take(queries, documents.div_ceil(32)),
+            temperature,
+            losses: arena.take(queries, 1),
+            log_sums: arena.take(queries, 1),
+            d_queries: d_vectors.slice(0..queries),
+            d_documents: d_vectors.slice(queries..texts),
+        };
+        Self { vectors, d_vectors, loss, norm: arena.take(1, 1) }
+    }
+}
+
+pub struct Trainer {
+    pub network: Network,
+    pub trainable: Trainable,
+    stage: Stage,
+    arena: Arena,
+}
+
+/// What one step gave.
+pub struct Outcome {
+    /// For each query.
+    pub losses: Vec<f32>,
+    /// Before clipping.
+    pub gradient_norm: f32,
+}
+
+impl Trainer {
+    /// The memory for the worst batch of `stage`, on `model` with adapters of `merged_rank` merged in.
+    pub fn needs(model: &Pretrained, merged_rank: usize, stage: &Stage) -> Needs {
+        let (config, longest, mut widths) = (&model.config, model.reading.max_tokens, [0; 4]);
+        let adapter = Arena::measure(|arena| widths = Self::trainable(config, stage, arena).widths());
+        let documents = stage.batch * (1 + stage.negatives);
+        let whole = Arena::measure(|arena| Whole::lay_out(arena, config, stage.batch, documents, 1.0));
+        let workspace = Workspace { config, pooling: model.reading.pooling, widths, keep: true };
+        let (weights, texts) = (Network::needs(model, merged_rank), stage.batch + documents);
+        let [least, most] = [1, texts].map(|texts| weights.least.max(whole + workspace.bytes(texts * longest, texts)));
+        Needs { fixed: weights.fixed + adapter, least, most }
+    }
+
+    fn trainable(config: &Config, stage: &Stage, arena: &mut Arena) -> Trainable {
+        Trainable::lay_out(config, &stage.targets, stage.rank, stage.alpha(), arena)
+    }
+
+    /// Takes all the memory that the stage will use, within `budget` bytes, and starts from `adapter`.
+    pub fn new(device: &Device, model: &Pretrained, stage: &Stage, adapter: &Adapter, budget: usize) -> Result<Self> {
+        let working = Self::needs(model, model.adapter.rank, stage).working_bytes(budget)?;
+        let mut arena =
+            device.allocate(Arena::measure(|arena| Self::trainable(&model.config, stage, arena)) + working)?;
+        let trainable = Self::trainable(&model.config, stage, &mut arena);
+        trainable.start(&**device, adapter)?;
+        Ok(Self { network: Network::load(device, model, arena.clone())?, trainable, stage: stage.clone(), arena })
+    }
+
+    /// Adds the gradient of the batch's mean loss to the adapter's, and returns each query's loss.
+    pub fn accumulate(&self, batch: &Batch) -> Result<Vec<f32>> {
+        self.network.device.read(&self.enqueue_gradient(batch)?.loss.losses)
+    }
+
+    /// Step `number`, counted from 1. If the loss or the gradient is not finite, the adapter stays as it was.
+    pub fn step(&self, batch: &Batch, number: usize, rate: f64) -> Result<Outcome> {
+        let (device, Stage { weight_decay, clip, .. }) = (&self.network.device, &self.stage);
+        let whole = self.enqueue_gradient(batch)?;
+        let update = Update { rate: rate as f32, weight_decay: *weight_decay as f32, clip: *clip as f32, step: number };
+        device.adamw(&self.trainable.parameters, update, &whole.norm)?;
+        let (losses, gradient_norm) = (device.read(&whole.loss.losses)?, device.read(&whole.norm)?[0]);
+        let fix = "lower --lr or raise the temperature; if it is the first step, check the model's weights";
+        let is_finite = gradient_norm.is_finite() && losses.iter().all(|loss| loss.is_finite());
+        ensure!(is_finite, problem(format!("the loss or its gradient is not finite at step {number}"), fix));
+        Ok(Outcome { losses, gradient_norm })
+    }
+
+    fn enqueue_gradient(&self, batch: &Batch) -> Result<Whole> {
+        let (network, trainable, texts) = (&self.network, &self.trainable, &batch.texts);
+        let (device, mut arena) = (&network.device, self.arena.clone());
+        let (queries, documents) = (batch.targets.len(), batch.log_counts.len());
+        let whole = Whole::lay_out(&mut arena, &network.config, queries, documents, self.stage.temperature as f32);
+        device.write(&whole.loss.targets, &batch.targets)?;
+        device.write(&whole.loss.log_counts, &batch.log_counts)?;
+        device.write(&whole.loss.excluded, &batch.excluded)?;
+
+        let forward = |run: &std::ops::Range<usize>, keep| {
+            network.forward(Some(trainable), &arena, &texts[run.clone()], whole.vectors.slice(run.clone()), keep)
+        };
+        let runs = network.workspace(Some(trainable), true).split(texts, arena.free(), usize::MAX);
+        let (kept, replayed) = (&runs[0], &runs[1..]);
+        for run in
+            network.workspace(Some(trainable), false).split(&texts[kept.end..], arena.free(), device.pass_tokens())
+        {
+            forward(&(kept.end + run.start..kept.end + run.end), false)?;
+        }
+        let pass = forward(kept, true)?;
+        device.contrastive_loss(&whole.loss)?;
+        network.backward(trainable, pass, &whole.d_vectors.slice(kept.clone()))?;
+        for run in replayed {
+            network.backward(trainable, forward(run, true)?, &whole.d_vectors.slice(run.clone()))?;
+        }
+        Ok(whole)
+    }
+
+    /// The adapter's values and AdamW's two moments.
+    pub fn state(&self) -> Result<[Adapter; 3]> {
+        let parameters = &self.trainable.parameters;
+        let read = |matrix| self.trainable.read(&*self.network.device, matrix);
+        Ok([read(&parameters.values)?, read(&parameters.means)?, read(&parameters.squares)?])
+    }
+
+    pub fn restore_moments(&self, means: &Adapter, squares: &Adapter) -> Result<()> {
+        let (device, parameters) = (&*self.network.device, &self.trainable.parameters);
+        self.trainable.write(device, &parameters.means, means)?;
+        self.trainable.write(device, &parameters.squares, squares).map(drop)
+    }
+}
+
+/// The rate of step `number` of `steps`: transformers' linear warm-up from zero, then linear decay towards zero.
+pub fn rate(stage: &Stage, number: usize, steps: usize) -> f64 {
+    // The margin keeps 0.1 of 30 at 3, and some step must learn.
+    let (warmup, done) = (((stage.warmup * steps as f64 - 1e-9).ceil() as usize).min(steps - 1), number - 1);
+    stage.lr * if done < warmup { done as f64 / warmup as f64 } else { (steps - done) as f64 / (steps - warmup) as f64 }
+}

@@ -1,0 +1,106 @@
+//! The products and attention.
+
+use half::bf16;
+use kern_train::backend::{Activation, Attention, Direction, Epilogue, Matrix, Product, Term, spans};
+use libtest_mimic::Trial;
+
+use super::{Bench, EXACT, ROUNDED, twin};
+
+const FORWARD: [&str; 7] = ["store", "scale", "add", "rope", "swiglu", "swiglu_unsaved", "gelu"];
+const BACKWARD: [&str; 5] = ["store", "scale", "add", "swiglu_backward", "gelu_backward"];
+
+fn product(bench: &mut Bench, direction: Direction, kind: &str, rows: usize, cols: usize, depths: &[usize]) {
+    let size = 3.0 / (depths.iter().sum::<usize>() as f32).sqrt();
+    let operands = |&depth: &usize| {
+        let (w_rows, w_cols) = if direction == Direction::Forward { (cols, depth) } else { (depth, cols) };
+        (bench.random(rows, depth, 1.0), bench.random(w_rows, w_cols, size))
+    };
+    let operands: Vec<(Matrix<bf16>, Matrix<bf16>)> = depths.iter().map(operands).collect();
+    let terms: Vec<Term> = operands.iter().map(|(x, w)| Term { x, w }).collect();
+    let bias = (direction == Direction::Forward && kind != "store").then(|| bench.random(1, cols, 1.0));
+    let extra = bench.random(rows, if kind == "swiglu_backward" { 2 * cols } else { cols }, 3.0);
+    let rope = bench.rope(rows, 32, (cols / 32).saturating_sub(1) * 32);
+    let (epilogue, out_cols) = match kind {
+        "store" => (Epilogue::Store, cols),
+        "scale" => (Epilogue::Scale(1.5), cols),
+        "add" => (Epilogue::Add(&extra), cols),
+        "rope" => (Epilogue::Rope(&rope), cols),
+        "swiglu" => (Epilogue::Activate(Activation::SwiGlu, Some(&extra)), cols / 2),
+        "swiglu_unsaved" => (Epilogue::Activate(Activation::SwiGlu, None), cols / 2),
+        "gelu" => (Epilogue::Activate(Activation::Gelu, Some(&extra)), cols),
+        "swiglu_backward" => (Epilogue::ActivateBackward(Activation::SwiGlu, &extra), 2 * cols),
+        _ => (Epilogue::ActivateBackward(Activation::Gelu, &extra), cols),
+    };
+    let [out, whole] = bench.guarded(rows, out_cols);
+    bench.device.multiply(&Product { out: &out, terms: &terms, direction, bias: bias.as_ref(), epilogue }).unwrap();
+    bench.expect("out", &whole, ROUNDED);
+    bench.expect("extra", &extra, ROUNDED);
+}
+
+fn attention(bench: &mut Bench, head: usize, [heads, kv_heads]: [usize; 2], causal: bool, window: Option<usize>) {
+    let lengths = [1, 63, 150, 2, 64, 17, 65];
+    let (tokens, width) = (lengths.iter().sum(), (heads + 2 * kv_heads) * head);
+    let (qkv, d_out) = (bench.random(tokens, width, 2.0), bench.random(tokens, heads * head, 1.0));
+    let (log_sums, deltas, spans) =
+        (bench.blank(heads, tokens), bench.blank(heads, tokens), bench.upload(&spans(lengths), 3));
+    let ([out, whole_out], [d_qkv, whole_d_qkv]) = (bench.guarded(tokens, heads * head), bench.guarded(tokens, width));
+    let rope = causal.then(|| bench.rope(tokens, head, (heads + kv_heads) * head));
+    let attention = Attention { qkv: &qkv, out: &out, log_sums: &log_sums, spans: &spans, head, causal, window };
+    bench.device.attend(&attention).unwrap();
+    bench.device.attend_backward(&attention, &d_qkv, &d_out, &deltas, rope.as_ref()).unwrap();
+    // The kernels round the softmax to bf16 as well, and going backward its gradient and the output too; the twin does not.
+    bench.expect("log_sums", &log_sums, EXACT);
+    bench.expect("out", &whole_out, 2.0 * ROUNDED);
+    bench.expect("d_qkv", &whole_d_qkv, 4.0 * ROUNDED);
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (direction, kinds) in [(Direction::Forward, &FORWARD[..]), (Direction::Backward, &BACKWARD)] {
+        let mut add = |kind: &'static str, rows, cols, depths: &'static [usize]| {
+            let name = format!("product::{direction:?}::{kind}_{rows}x{cols}_{}_terms", depths.len()).to_lowercase();
+            trials.push(twin(name, move |bench| product(bench, direction, kind, rows, cols, depths)));
+        };
+        // These widths reach the narrow kernel and both of the wide ones.
+        for (&kind, cols) in kinds.iter().flat_map(|kind| [64, 128, 448].map(|cols| (kind, cols))) {
+            add(kind, 139, cols, &[136, 24]);
+        }
+        add("add", 1, 8, &[8]);
+        add("add", 333, 40, &[520]);
+        add("add", 77, 264, &[72, 8, 200, 48]);
+        // More tiles than an H100 has blocks, in several bands.
+        add("add", 2400, 2056, &[40]);
+    }
+    for (tokens, left, right) in [(1, 8, 8), (77, 200, 24), (1500, 40, 136), (5000, 8, 72)] {
+        trials.push(twin(format!("accumulate_outer::{tokens}x{left}x{right}"), move |bench| {
+            let (gradient, x, y) =
+                (bench.random(left, right, 1.0), bench.random(tokens, left, 1.0), bench.random(tokens, right, 1.0));
+            (0..2).for_each(|_| bench.device.accumulate_outer(&gradient, &x, &y).unwrap());
+            bench.expect("gradient", &gradient, EXACT);
+        }));
+    }
+    for (rows, cols, depth) in [(1, 8, 8), (70, 136, 40)] {
+        trials.push(twin(format!("merge_and_similarities::{rows}x{cols}x{depth}"), move |bench| {
+            let (weight, b, a) =
+                (bench.random(rows, cols, 1.0), bench.random(rows, depth, 0.3), bench.random(depth, cols, 0.3));
+            let ([merged, whole], scores) = (bench.guarded(rows, cols), bench.blank(rows, depth));
+            bench.device.merge(&merged, &weight, &b, &a).unwrap();
+            bench.device.similarities(&scores, &weight, &a).unwrap();
+            bench.expect("merged", &whole, ROUNDED);
+            bench.expect("scores", &scores, EXACT);
+        }));
+    }
+    for head in [32, 64, 128] {
+        for (mask, heads, causal, window) in [
+            ("causal_grouped", [6, 2], true, None),
+            ("window_of_2", [1, 1], true, Some(2)),
+            ("window_of_70", [2, 1], true, Some(70)),
+            ("bidirectional", [2, 2], false, None),
+        ] {
+            trials.push(twin(format!("attention::{mask}_{head}"), move |bench| {
+                attention(bench, head, heads, causal, window)
+            }));
+        }
+    }
+    trials
+}

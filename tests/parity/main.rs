@@ -1,0 +1,205 @@
+//! Whole models against transformers, PEFT and sentence-transformers, on the CPU and on the card.
+//! `tests/make_fixtures.py` makes the references, and measures PyTorch's own bf16 error on each.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod fixture;
+
+use common::error;
+use fixture::Fixture;
+use kern_train::backend::{Choice, Machine};
+use kern_train::data::Triplet;
+use kern_train::model::{Adapter, Encoder, Network, PEFT_PREFIX, Role};
+use kern_train::progress::Progress;
+use kern_train::recipe::Stage;
+use kern_train::train::{Trainer, rate};
+
+const DECODERS: [&str; 5] = ["cohere2", "llama", "mistral", "qwen2", "qwen3"];
+
+fn mean(values: &[f32]) -> f32 {
+    values.iter().sum::<f32>() / values.len() as f32
+}
+
+fn flat(adapter: &Adapter) -> Vec<f32> {
+    adapter.pairs.values().flat_map(|pair| [&pair.a, &pair.b]).flatten().copied().collect()
+}
+
+fn gradient(trainer: &Trainer) -> Adapter {
+    trainer.trainable.read(&*trainer.network.device, &trainer.trainable.parameters.gradients).unwrap()
+}
+
+fn p15_vectors(fixture: Fixture) {
+    fixture.check("vectors", &fixture.vectors(&fixture.model));
+}
+
+fn p22_vectors_with_an_adapter_merged(mut fixture: Fixture) {
+    fixture.model.adapter = fixture.adapter("adapter");
+    fixture.check("adapted_vectors", &fixture.vectors(&fixture.model));
+}
+
+fn losses_and_every_gradient(fixture: Fixture) {
+    let trainer = fixture.trainer(&fixture.adapter("adapter"), usize::MAX);
+    let losses: Vec<f32> = fixture.batches().iter().map(|batch| mean(&trainer.accumulate(batch).unwrap())).collect();
+    fixture.check("losses", &losses);
+    let (gradient, prefix) = (gradient(&trainer), format!("gradient.{PEFT_PREFIX}"));
+    let checked =
+        gradient.tensors(&fixture.model.config, &prefix).map(|(name, _, values)| fixture.check(&name, values));
+    assert_eq!(checked.count(), fixture.reference.by_name.keys().filter(|name| name.starts_with(&prefix)).count());
+}
+
+fn two_stages(mut fixture: Fixture) {
+    let (mut losses, mut norms) = (Vec::new(), Vec::new());
+    for name in ["stage1", "stage2"] {
+        let start = fixture.adapter(name);
+        let warmup = fixture.settings["stages"][name]["warmup_steps"].as_f64().unwrap() / 4.0;
+        let schedule = Stage { lr: fixture.settings["learning_rate"].as_f64().unwrap(), warmup, ..Stage::default() };
+        let trainer = fixture.trainer(&start, usize::MAX);
+        for (batch, step) in fixture.batches().iter().zip(1..) {
+            let outcome = trainer.step(batch, step, rate(&schedule, step, 4)).unwrap();
+            losses.push(mean(&outcome.losses));
+            norms.push(outcome.gradient_norm);
+        }
+        let ([trained, ..], config) = (trainer.state().unwrap(), &fixture.model.config);
+        let expected =
+            Adapter::read(&fixture.reference, config, &format!("{name}.{PEFT_PREFIX}"), start.rank, start.alpha)
+                .unwrap();
+        let change =
+            |end: &Adapter| flat(end).iter().zip(flat(&start)).map(|(end, start)| end - start).collect::<Vec<_>>();
+        fixture.check_error(name, error(&change(&trained), &change(&expected)));
+        fixture.model.adapter = fixture.model.adapter.join(&trained, config);
+    }
+    fixture.check("run_losses", &losses);
+    fixture.check("run_gradient_norms", &norms);
+    fixture.check("run_vectors", &fixture.vectors(&fixture.model));
+}
+
+/// Every limit from the least, where one long text fills the memory, to one that holds the whole batch.
+fn p12_cached_and_uncached_gradients_agree(mut fixture: Fixture) {
+    fixture.model.reading.max_tokens = 24;
+    fixture.model.reading.query_prompt = "Q: ".into();
+    let (adapter, batch) = (fixture.adapter("adapter"), fixture.batches().remove(1));
+    let run = |budget| {
+        let trainer = fixture.trainer(&adapter, budget);
+        (trainer.accumulate(&batch).unwrap(), flat(&gradient(&trainer)))
+    };
+    let (uncached, needs) = (run(usize::MAX), Trainer::needs(&fixture.model, 0, &fixture.stage(&adapter)));
+    assert!(uncached == run(usize::MAX), "the same job gives the same bytes");
+    let mut splits = 0;
+    for sixteenths in [0, 1, 2, 3, 5, 8, 12] {
+        let cached = run(needs.fixed + needs.least + (needs.most - needs.least) * sixteenths / 16);
+        // A text's activations are the same in any company, so only the order of the f32 sums over tokens differs.
+        assert!(cached.0 == uncached.0 && error(&cached.1, &uncached.1) < 1e-5, "at {sixteenths}/16");
+        splits += usize::from(cached.1 != uncached.1);
+    }
+    assert!(splits >= 4, "only {splits} limits split the batch");
+}
+
+/// An adapter on one projection alone lets the backward pass stop early, and keeps fewer activations.
+fn each_projection_alone_gets_the_same_gradient(mut fixture: Fixture) {
+    fixture.model.reading.max_tokens = 12;
+    let (mut all, batch) = (fixture.adapter("adapter"), fixture.batches().remove(0));
+    all.pairs.values_mut().for_each(|pair| pair.b.fill(0.0));
+    let run = |adapter: &Adapter| {
+        let trainer = fixture.trainer(adapter, usize::MAX);
+        trainer.accumulate(&batch).unwrap();
+        gradient(&trainer)
+    };
+    let together = run(&all);
+    for target in all.targets() {
+        let only = |adapter: &Adapter| {
+            let pairs = adapter.pairs.clone().into_iter().filter(|(key, _)| key.1 == target).collect();
+            Adapter { pairs, ..*adapter }
+        };
+        assert!(error(&flat(&run(&only(&all))), &flat(&only(&together))) < 1e-5, "{target:?}");
+    }
+}
+
+fn p02_a_text_embeds_the_same_in_any_company(fixture: Fixture) {
+    let texts: Vec<&str> = fixture.rows[..5].iter().map(|row| &*row.positive.text).collect();
+    let least = Encoder::needs(&fixture.device, &fixture.model, 0);
+    let encode = |texts: &[&str], memory| {
+        let mut encoder = Encoder::load(&Machine { device: fixture.device.clone(), memory }, &fixture.model).unwrap();
+        encoder.encode(texts, Role::Document, &mut Progress::new("", 0)).unwrap()
+    };
+    let together = encode(&texts, None);
+    let reversed = encode(&texts.iter().rev().copied().collect::<Vec<_>>(), Some(least.fixed + least.least));
+    let width = fixture.model.config.hidden;
+    assert!(together.chunks(width).eq(reversed.chunks(width).rev()));
+    assert_eq!(together[2 * width..3 * width], encode(&texts[2..3], None));
+}
+
+/// The expected losses are worked out here from the vectors, with each query's candidates listed by hand.
+fn p09_p10_copies_of_a_positive_are_not_negatives(mut fixture: Fixture) {
+    fixture.model.reading.max_tokens = 16;
+    let passage = |n: usize| fixture.rows[n].positive.clone();
+    let row = |query: usize, positive: usize, negatives: &[usize], also: &[usize]| Triplet {
+        query: fixture.rows[query].query.clone(),
+        positive: passage(positive),
+        negatives: negatives.iter().map(|&n| passage(n)).collect(),
+        answers: also.iter().chain([&positive]).map(|&n| passage(n).meaning).collect(),
+    };
+    let rows = [row(0, 0, &[], &[]), row(1, 0, &[1], &[]), row(2, 2, &[0, 1, 3], &[4]), row(3, 4, &[3], &[])];
+    let candidates: [&[usize]; 4] =
+        [&[0, 2, 4, 1, 1, 3, 3], &[0, 2, 4, 1, 1, 3, 3], &[2, 0, 0, 0, 1, 1, 3, 3], &[4, 0, 0, 0, 2, 1, 1, 3, 3]];
+
+    let (vectors, width) = (fixture.vectors(&fixture.model), fixture.model.config.hidden);
+    let vector = |index: usize| vectors[index * width..][..width].iter();
+    let of_query = |(query, documents): (usize, &[usize])| {
+        let term = |&document: &usize| {
+            (vector(query).zip(vector(24 + document)).map(|(a, b)| a * b).sum::<f32>() / 0.05).exp()
+        };
+        (documents.iter().map(term).sum::<f32>() / term(&documents[0])).ln()
+    };
+    let mut inert = fixture.adapter("adapter");
+    inert.pairs.values_mut().for_each(|pair| pair.b.fill(0.0));
+    let batch = fixture.batch(&rows);
+    assert_eq!(batch.texts.len(), 4 + 5, "a repeated passage is encoded once");
+    let losses = fixture.trainer(&inert, usize::MAX).accumulate(&batch).unwrap();
+    assert!(error(&losses, &candidates.into_iter().enumerate().map(of_query).collect::<Vec<_>>()) < 1e-5);
+}
+
+fn p18_the_worst_batch_runs_in_the_least_memory(mut fixture: Fixture) {
+    fixture.model.reading.max_tokens = 9;
+    fixture.model.adapter = fixture.adapter("stage2");
+    let adapter = fixture.adapter("adapter");
+    let needs = Trainer::needs(&fixture.model, fixture.model.adapter.rank, &fixture.stage(&adapter));
+    assert!(needs.fixed > Network::needs(&fixture.model, 0).fixed);
+    let mut batch = fixture.batches().remove(0);
+    batch.texts.iter_mut().for_each(|text| text.resize(9, 5));
+    assert!(fixture.trainer(&adapter, needs.fixed + needs.least).step(&batch, 1, 1e-3).unwrap().gradient_norm > 0.0);
+    let short = Trainer::new(
+        &fixture.device,
+        &fixture.model,
+        &fixture.stage(&adapter),
+        &adapter,
+        needs.fixed + needs.least - 1,
+    );
+    assert!(short.err().unwrap().to_string().contains("GiB of memory"));
+}
+
+fn main() {
+    macro_rules! tests {
+        ($($test:ident: $families:expr,)*) => { [$((stringify!($test), $test as fn(Fixture), &$families[..])),*] };
+    }
+    let all = [&DECODERS[..], &["bert", "xlm-roberta"]].concat();
+    let tests = tests! {
+        p15_vectors: all,
+        p22_vectors_with_an_adapter_merged: DECODERS,
+        losses_and_every_gradient: DECODERS,
+        two_stages: DECODERS[..2],
+        p12_cached_and_uncached_gradients_agree: DECODERS[..2],
+        each_projection_alone_gets_the_same_gradient: DECODERS[..2],
+        p02_a_text_embeds_the_same_in_any_company: ["cohere2", "xlm-roberta"],
+        p09_p10_copies_of_a_positive_are_not_negatives: ["llama"],
+        p18_the_worst_batch_runs_in_the_least_memory: ["llama"],
+    };
+    let mut trials = Vec::new();
+    for (name, test, families) in tests {
+        for &family in families {
+            let body = move |device| test(Fixture::open(family, device));
+            trials.push(common::on(Choice::Cpu, format!("cpu::{family}::{name}"), body));
+            trials.push(common::on_card(format!("cuda::{family}::{name}"), body));
+        }
+    }
+    common::run(trials)
+}
