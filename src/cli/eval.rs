@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 
-use crate::data::{Columns, Source, Task};
+use super::common::ModelFlags;
+use crate::data::{self, Columns, Source, Task};
 use crate::error::problem;
-use crate::eval::{self, Bm25, Rankings, Retriever, Sets, Suite, SuiteScores, distinct, list, trec};
+use crate::eval::{self, Bm25, Rankings, Retriever, SetName, Sets, Suite, SuiteScores, distinct, list, trec};
 use crate::output::Output;
+use crate::run::Run;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,6 +49,8 @@ pub struct Args {
     /// Print a line of JSON for each set
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    flags: ModelFlags,
 }
 
 impl Args {
@@ -54,14 +58,15 @@ impl Args {
         let mut run = self.trec_run.as_deref().map(Output::create).transpose()?;
         let mut qrels = self.trec_qrels.as_deref().map(Output::create).transpose()?;
         let groups = self.open()?;
-        ensure!(self.model == "bm25", problem(format!("{} is not a model that can be scored", self.model), "use bm25"));
-        let mut retriever: Box<dyn Retriever> = Box::new(Bm25);
+        self.warn_of_trained_queries(&groups)?;
+        let mut retriever = retriever(&self.model, &self.flags)?;
 
         let several = groups.iter().flat_map(|sets| &sets.tasks).count() > 1;
         for (n, Sets { name, tasks, missing }) in groups.into_iter().enumerate() {
             let mut sets = Vec::new();
             for task in &tasks {
-                let (rankings, scores) = eval::rank_and_score(&mut *retriever, task, self.excludes_self(task))?;
+                let exclude_self = self.exclude_self.contains(&task.name);
+                let (rankings, scores) = eval::rank_and_score(&mut *retriever, task, exclude_self)?;
                 warn_of_self_matches(task, &rankings);
                 // Sets can have the same query ids, and here they share a file.
                 let language = task.language.as_ref().map_or(String::new(), |language| format!("{language}/"));
@@ -99,9 +104,22 @@ impl Args {
         Ok(groups)
     }
 
-    fn excludes_self(&self, task: &Task) -> bool {
-        self.exclude_self.contains(&task.name)
+    fn warn_of_trained_queries(&self, groups: &[Sets]) -> Result<()> {
+        let Some(run) = Run::find(self.model.as_ref())? else { return Ok(()) };
+        let trained = run.trained_queries()?;
+        for task in groups.iter().flat_map(|sets| &sets.tasks) {
+            let seen = task.queries.iter().filter(|query| trained.contains(&data::hash(&query.text))).count();
+            if seen > 0 {
+                let (set, all) = (SetName::of(task), task.queries.len());
+                eprintln!("warning: {seen} of the {all} questions of {set} were among the run's training rows");
+            }
+        }
+        Ok(())
     }
+}
+
+pub(super) fn retriever(model: &str, flags: &ModelFlags) -> Result<Box<dyn Retriever>> {
+    Ok(if model == Bm25::NAME { Box::new(Bm25) } else { Box::new(flags.load(model)?) })
 }
 
 /// Some corpora, such as ArguAna's, hold the queries themselves. In others, an id is shared only by chance.

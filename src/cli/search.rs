@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::data::{self, Columns, Item};
+use super::common::ModelFlags;
+use crate::data::{self, Columns, Item, npy};
 use crate::error::problem;
 use crate::eval::table::{align, one_line};
-use crate::eval::{Bm25, Retriever};
+use crate::eval::{Bm25, Retriever, Stored};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,6 +30,9 @@ pub struct Args {
     /// Put quotes around a query of several words
     #[arg(required = true)]
     query: Vec<String>,
+    /// The corpus's vectors, from `kern-train encode` with the same model
+    #[arg(long, value_name = "FILE.npy")]
+    vectors: Option<PathBuf>,
     /// Passages to print for each query
     #[arg(long, value_name = "N", default_value = "5")]
     top: NonZeroUsize,
@@ -38,6 +42,8 @@ pub struct Args {
     /// Print a line of JSON for each passage
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    flags: ModelFlags,
 }
 
 impl Args {
@@ -74,7 +80,8 @@ impl Args {
     }
 
     fn retriever(&self) -> Result<Box<dyn Retriever>> {
-        ensure!(self.model == "bm25", problem(format!("{} is not a model that can search", self.model), "use bm25"));
-        Ok(Box::new(Bm25))
+        let Some(path) = &self.vectors else { return super::eval::retriever(&self.model, &self.flags) };
+        ensure!(self.model != Bm25::NAME, problem("bm25 uses no vectors", "leave out --vectors"));
+        Ok(Box::new(Stored { vectors: npy::Reader::open(path)?, encoder: self.flags.load(&self.model)? }))
     }
 }

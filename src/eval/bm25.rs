@@ -19,6 +19,11 @@ const B: f64 = 0.75;
 /// A document that shares no term with a query is not retrieved.
 pub struct Bm25;
 
+impl Bm25 {
+    /// What users write in place of a model.
+    pub const NAME: &str = "bm25";
+}
+
 /// A term of the queries.
 #[derive(Default)]
 struct Term {

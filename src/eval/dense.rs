@@ -1,27 +1,69 @@
-//! Search with a model's vectors.
+//! Dense retrieval: the cosine of a query's vector and a document's, in f32.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::metrics::Hit;
 use super::search::{BLOCK, Best, Retriever};
-use crate::data::Corpus;
+use crate::data::{Corpus, Item, npy};
+use crate::error::problem;
 use crate::model::{Encoder, Role};
 use crate::progress::Progress;
 
+/// Queries that meet a block of documents at a time. It bounds the matrix of scores.
+const QUERY_BLOCK: usize = 1024;
+
 impl Retriever for Encoder {
     fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
-        let progress = &mut Progress::new(label, (queries.len() + corpus.len()) as u64);
-        let (mut best, queries) = (vec![Best::new(depth); queries.len()], self.encode(queries, Role::Query, progress)?);
-        corpus.blocks(BLOCK, |items| {
+        search(self, queries, corpus, depth, label, |encoder, items, progress| {
             let texts: Vec<&str> = items.iter().map(|item| &*item.text).collect();
-            let documents = self.encode(&texts, Role::Document, progress)?;
-            for (best, queries) in best.chunks_mut(BLOCK).zip(queries.chunks(BLOCK * self.dim())) {
-                for (best, scores) in best.iter_mut().zip(self.similarities(queries, &documents)?.chunks(items.len())) {
-                    items.iter().zip(scores).try_for_each(|(item, &score)| best.offer(&item.id, score))?;
-                }
-            }
-            Ok(())
-        })?;
-        Ok(best.into_iter().map(Best::finish).collect())
+            encoder.encode(&texts, Role::Document, progress)
+        })
     }
+}
+
+/// An encoder with the vectors that it gave the corpus earlier. It serves one search.
+pub struct Stored {
+    pub encoder: Encoder,
+    pub vectors: npy::Reader,
+}
+
+impl Retriever for Stored {
+    fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
+        let Self { encoder, vectors } = self;
+        let npy::Reader { name, rows, width, .. } = &*vectors;
+        let fix = "write it again with `kern-train encode`, from this model and this corpus";
+        let cause = format!("{name} has {rows} vectors, but the corpus has {} texts", corpus.len());
+        ensure!(*rows == corpus.len(), problem(cause, fix));
+        let cause = format!("{name} has vectors of {width} numbers, but the model's have {}", encoder.dim());
+        ensure!(*width == encoder.dim(), problem(cause, fix));
+        search(encoder, queries, corpus, depth, label, |_, items, progress| {
+            progress.advance(items.len() as u64);
+            vectors.read(items.len())
+        })
+    }
+}
+
+/// `vectors_of` gives the vectors of each block of the corpus in turn.
+fn search(
+    encoder: &mut Encoder,
+    queries: &[&str],
+    corpus: &Corpus,
+    depth: usize,
+    label: &str,
+    mut vectors_of: impl FnMut(&mut Encoder, &[Item], &mut Progress) -> Result<Vec<f32>>,
+) -> Result<Vec<Vec<Hit>>> {
+    let mut progress = Progress::new(label, (queries.len() + corpus.len()) as u64);
+    let mut best = vec![Best::new(depth); queries.len()];
+    let queries = encoder.encode(queries, Role::Query, &mut progress)?;
+    corpus.blocks(BLOCK, |items| {
+        let documents = vectors_of(encoder, items, &mut progress)?;
+        for (queries, best) in queries.chunks(QUERY_BLOCK * encoder.dim()).zip(best.chunks_mut(QUERY_BLOCK)) {
+            let scores = encoder.similarities(queries, &documents)?;
+            for (best, scores) in best.iter_mut().zip(scores.chunks(items.len())) {
+                items.iter().zip(scores).try_for_each(|(item, &score)| best.offer(&item.id, score))?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(best.into_iter().map(Best::finish).collect())
 }

@@ -10,6 +10,7 @@ pub mod table;
 pub mod trec;
 
 pub use bm25::Bm25;
+pub use dense::Stored;
 pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
 #[cfg(test)]
 pub(crate) use scores::tests as testing;

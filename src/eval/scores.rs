@@ -9,12 +9,19 @@ use serde_json::json;
 
 use super::metrics::{Judgements, Metric, Metrics, Rankings};
 use super::table::align;
+use crate::data::Task;
 
 /// Names an evaluation set: a task, in a language.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SetName {
     pub task: String,
     pub language: Option<String>,
+}
+
+impl SetName {
+    pub fn of(task: &Task) -> Self {
+        Self { task: task.name.clone(), language: task.language.clone() }
+    }
 }
 
 impl fmt::Display for SetName {

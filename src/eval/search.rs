@@ -24,7 +24,7 @@ pub fn score(retriever: &mut dyn Retriever, task: &Task) -> Result<Scores> {
 
 /// With `exclude_self`, no query retrieves the document that has its own id.
 pub fn rank_and_score(retriever: &mut dyn Retriever, task: &Task, exclude_self: bool) -> Result<(Rankings, Scores)> {
-    let set = SetName { task: task.name.clone(), language: task.language.clone() };
+    let set = SetName::of(task);
     let queries: Vec<&str> = task.queries.iter().map(|query| &*query.text).collect();
     let hits = retriever.search(&queries, &task.corpus, DEPTH + usize::from(exclude_self), &set.to_string())?;
     let mut rankings: Rankings = task.queries.iter().map(|query| query.id.clone()).zip(hits).collect();

@@ -1,14 +1,16 @@
 //! `eval`, `score` and `search`, run as a user runs them.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::Arc;
 
+use kern_train::data::npy;
 use kern_train::hub::Kind;
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -93,6 +95,13 @@ impl World {
         table("queries", [("_id", &["q"]), ("text", &["गंगा"])]);
         table("qrels", [("query-id", &["q"]), ("corpus-id", &[answer])]);
         self.hub.publish(Kind::Dataset, name, &self.path(&format!("hub/{name}")));
+    }
+
+    /// Publishes a tiny model as `tiny/FAMILY`, and returns its fixture's folder.
+    fn publish_model(&self, family: &str) -> PathBuf {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(family);
+        self.hub.publish(Kind::Model, &format!("tiny/{family}"), &folder.join("model"));
+        folder
     }
 }
 
@@ -231,4 +240,76 @@ fn bm25_on_scifact_equals_an_independent_library() {
     let scifact = fs::canonicalize(std::env::var("KERN_TEST_DATA").unwrap()).unwrap().join("scifact");
     let [queries, ndcg, .., recall] = metrics(&world.json(&format!("eval bm25 --data {}", scifact.display()))[0]);
     assert!(queries == 300.0 && (ndcg - 0.66219).abs() < 1e-4 && (recall - 0.88256).abs() < 1e-4, "{ndcg} {recall}");
+}
+
+/// The reference holds sentence-transformers' vectors of the 24 queries, then of their positives, with prompts.
+#[test]
+fn p04_search_gives_the_reference_cosines_with_or_without_stored_vectors() {
+    let world = World::new();
+    let fixture = world.publish_model("xlm-roberta");
+    fs::copy(fixture.join("../triplets.jsonl"), world.path("rows.jsonl")).unwrap();
+    let bytes = fs::read(fixture.join("reference.safetensors")).unwrap();
+    let vectors: Vec<f32> =
+        bytemuck::pod_collect_to_vec(SafeTensors::deserialize(&bytes).unwrap().tensor("vectors").unwrap().data());
+    let vectors: Vec<&[f32]> = vectors.chunks(64).collect();
+    let (tea, positives) = (vectors[0], &vectors[24..48]);
+    let reference: Value = serde_json::from_reader(File::open(fixture.join("reference.json")).unwrap()).unwrap();
+    // Each of the two vectors may be off by 1.5 times PyTorch's bf16 error.
+    let tolerance = 3.0 * reference["bf16_error"]["vectors"].as_f64().unwrap();
+
+    let search = "search tiny/xlm-roberta rows.jsonl tea --columns text=positive --top 30";
+    let assert_cosines = |line: &str, documents: &[&[f32]]| {
+        let hits = world.json(line);
+        assert!(hits.len() == 24 && hits.is_sorted_by_key(|hit| -hit["score"].as_f64().unwrap()));
+        for hit in hits {
+            let row = hit["id"].as_str().unwrap().parse::<usize>().unwrap() - 1;
+            let cosine: f32 = tea.iter().zip(documents[row]).map(|(a, b)| a * b).sum();
+            assert!((hit["score"].as_f64().unwrap() - f64::from(cosine)).abs() < tolerance, "{hit} {cosine}");
+        }
+    };
+    assert_cosines(search, positives);
+
+    let store = |rows, width, values| npy::write(&world.path("v.npy"), rows, width, [Ok(values)].into_iter()).unwrap();
+    let search = format!("{search} --vectors v.npy");
+    // Reversed, to show that the file's vectors are the ones used.
+    let reversed: Vec<&[f32]> = positives.iter().rev().copied().collect();
+    store(24, 64, reversed.concat());
+    assert_cosines(&search, &reversed);
+    for (rows, width, value, cause) in [
+        (23, 64, 0.0, "v.npy has 23 vectors, but the corpus has 24 texts"),
+        (24, 32, 0.0, "v.npy has vectors of 32 numbers, but the model's have 64"),
+        (24, 64, f32::NAN, "is NaN"),
+    ] {
+        store(rows, width, vec![value; rows * width]);
+        world.fails(&search, cause);
+    }
+    world.fails("search bm25 rows.jsonl tea --columns text=positive --vectors v.npy", "bm25 uses no vectors");
+}
+
+#[test]
+fn p25_dense_search_finds_each_querys_copy_across_blocks_of_queries_and_documents() {
+    let world = World::new();
+    world.publish_model("mistral");
+    let line =
+        |prefix: &str, n: usize| format!("{}\n", json!({"_id": format!("{prefix}{n}"), "text": format!("n{n}")}));
+    let asked = || (0..4200).step_by(4);
+    world.write("set/corpus.jsonl", &(0..4200).map(|n| line("d", n)).collect::<String>());
+    world.write("set/queries.jsonl", &asked().map(|n| line("q", n)).collect::<String>());
+    let qrels: String = asked().map(|n| format!("q{n}\td{n}\t1\n")).collect();
+    world.write("set/qrels/test.tsv", &format!("query-id\tcorpus-id\tscore\n{qrels}"));
+    let sets = world.json("eval tiny/mistral --data set --trec-run run");
+    assert_eq!(metrics(&sets[0]), [1050.0, 1.0, 1.0, 1.0, 1.0, 1.0]);
+    assert_eq!(fs::read_to_string(world.path("run")).unwrap().lines().count(), 1050 * 100);
+}
+
+#[test]
+fn eval_says_when_a_run_trained_on_its_questions() {
+    let world = World::new();
+    world.publish_model("mistral");
+    world.write("train.csv", "question,answer\nred,fox\nblue,whale\n");
+    world.write("mixed.csv", "question,answer\nred,fox\ngreen,frog\ngrey,wolf\n");
+    world.write("fresh.csv", "question,answer\ngreen,frog\ngrey,wolf\n");
+    world.succeeds("--model tiny/mistral --data train.csv --out run");
+    let (_, warnings) = world.succeeds("eval run --data mixed.csv --data fresh.csv");
+    assert!(warnings.contains("1 of the 3 questions of mixed were") && !warnings.contains("fresh were"), "{warnings}");
 }
