@@ -47,11 +47,14 @@ fn attention(bench: &mut Bench, head: usize, [heads, kv_heads]: [usize; 2], caus
     let rope = causal.then(|| bench.rope(tokens, head, (heads + kv_heads) * head));
     let attention = Attention { qkv: &qkv, out: &out, log_sums: &log_sums, spans: &spans, head, causal, window };
     bench.device.attend(&attention).unwrap();
-    bench.device.attend_backward(&attention, &d_qkv, &d_out, &deltas, rope.as_ref()).unwrap();
-    // The kernels round the softmax to bf16 as well, and going backward its gradient and the output too; the twin does not.
     bench.expect("log_sums", &log_sums, EXACT);
+    // The kernel also rounds the softmax, against a running maximum that the twin does not have.
     bench.expect("out", &whole_out, 2.0 * ROUNDED);
-    bench.expect("d_qkv", &whole_d_qkv, 4.0 * ROUNDED);
+
+    // So that this difference stays out of the backward pass, both get the same output.
+    let out = &bench.random(tokens, heads * head, 0.5);
+    bench.device.attend_backward(&Attention { out, ..attention }, &d_qkv, &d_out, &deltas, rope.as_ref()).unwrap();
+    bench.expect("d_qkv", &whole_d_qkv, 2.0 * ROUNDED);
 }
 
 pub fn trials() -> Vec<Trial> {

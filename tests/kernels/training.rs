@@ -50,8 +50,9 @@ fn loss_matches_its_formula(device: Device) {
 fn parameters(bench: &mut Bench, count: usize) -> Parameters {
     let live: Vec<u8> = (0..count).map(|i| u8::from(i % 7 != 3)).collect();
     let [means, squares] = [(); 2].map(|()| bench.upload(&vec![0.0; count], count));
-    let (values, gradients, rounded) =
-        (bench.random(1, count, 1.0), bench.blank(1, count), bench.random(1, count, 1.0));
+    let (values, gradients) = (bench.random(1, count, 1.0), bench.blank(1, count));
+    let rounded: Vec<bf16> = bench.device.read(&values).unwrap().into_iter().map(bf16::from_f32).collect();
+    let rounded = bench.upload(&rounded, count);
     Parameters { values, rounded, gradients, means, squares, live: bench.upload(&live, count) }
 }
 

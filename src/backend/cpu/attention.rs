@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::bf16;
 use rayon::prelude::*;
 
-use super::numbers::{Dense, dot, rotate, runs, scale, softmax, update};
+use super::numbers::{Dense, Number, dot, rotate, runs, scale, softmax, update};
 use crate::backend::{Attention, Matrix, Rope, SPAN};
 
 /// One key-value head of one text.
@@ -103,18 +103,22 @@ pub fn forward(attention: &Attention) {
     });
 }
 
+/// Like the kernels, it takes each softmax's shift from the stored output, and rounds what they put on tensor cores.
 pub fn backward(attention: &Attention, d_qkv: &Matrix<bf16>, d_out: &Matrix<bf16>, rope: Option<&Rope>) {
+    let round = |value: f32| bf16::round(value).widen();
     for_each_group(attention, |group| {
         let (mut d_keys, mut d_values) = (vec![0.0; group.keys.len()], vec![0.0; group.keys.len()]);
-        for Weights { head, tokens, queries, seen, weights, .. } in group.spans() {
-            let (width, d_out) = (seen.len() / attention.head, group.read(d_out, &tokens, head));
-            Dense::new(&weights, width).transposed().multiply_into(group.dense(&d_out), &mut d_values[seen.clone()]);
+        for Weights { head, tokens, queries, seen, mut weights, .. } in group.spans() {
+            let [out, d_out] = [attention.out, d_out].map(|matrix| group.read(matrix, &tokens, head));
+            let deltas =
+                out.chunks(attention.head).zip(d_out.chunks(attention.head)).map(|(out, d_out)| dot(out, d_out));
+            let (width, scale) = (seen.len() / attention.head, attention.scale());
             let mut d_scores = group.dense(&d_out).multiply(group.dense(&group.values[seen.clone()]).transposed());
-            let scale = attention.scale();
-            for (d_weights, weights) in d_scores.chunks_mut(width).zip(weights.chunks(width)) {
-                let delta = dot(d_weights, weights);
-                update(d_weights, weights, |d_weight, weight| weight * (d_weight - delta) * scale);
+            for ((d_weights, weights), delta) in d_scores.chunks_mut(width).zip(weights.chunks(width)).zip(deltas) {
+                update(d_weights, weights, |d_weight, weight| round(weight * (d_weight - delta) * scale));
             }
+            weights.iter_mut().for_each(|weight| *weight = round(*weight));
+            Dense::new(&weights, width).transposed().multiply_into(group.dense(&d_out), &mut d_values[seen.clone()]);
             let d_scores = Dense::new(&d_scores, width);
             d_scores.transposed().multiply_into(group.dense(&queries), &mut d_keys[seen.clone()]);
             group.write(d_qkv, &tokens, head, &mut d_scores.multiply(group.dense(&group.keys[seen])), rope);
