@@ -42,6 +42,7 @@ MAX_TOKENS, BATCH, SCALE, LEARNING_RATE, CLIP = 140, 6, 20.0, 1e-2, 1.0
 BATCHES = [ROWS[i : i + BATCH] for i in range(0, len(ROWS), BATCH)]
 ATTENTIONS, STARTS = ("eager", "sdpa"), (0, 50, 100, 150)
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ENCODER_PROJECTIONS = ["query", "key", "value", "intermediate.dense", "output.dense"]  # the last names two
 STAGES: dict[str, Json] = {
     "stage1": {"targets": ["q_proj", "v_proj"], "rank": 4, "warmup_steps": 1},
     "stage2": {"targets": ["o_proj", "up_proj", "down_proj"], "rank": 2, "warmup_steps": 0},
@@ -139,9 +140,7 @@ def two_stages(subject: Subject) -> Tensors:
 
 
 def evaluate(family: str, *how: Any) -> Tensors:
-    out = {"vectors": Subject(family, *how).vectors()}
-    if family not in ENCODERS:
-        out |= gradients(Subject(family, *how))
+    out = {"vectors": Subject(family, *how).vectors()} | gradients(Subject(family, *how))
     if (ROOT / family / "stage1").exists():
         out |= two_stages(Subject(family, *how))
     return out
@@ -150,8 +149,7 @@ def evaluate(family: str, *how: Any) -> Tensors:
 def groups(family: str, results: Tensors) -> Tensors:
     """What errors are taken over: each tensor, all gradients together, and each stage's change from its start."""
     out = {name: value for name, value in results.items() if not name.startswith("stage")}
-    if family not in ENCODERS:
-        out["gradient"] = torch.cat([value.flatten() for name, value in out.items() if name.startswith("gradient.")])
+    out["gradient"] = torch.cat([value.flatten() for name, value in out.items() if name.startswith("gradient.")])
     for stage in STAGES if "run_losses" in results else ():
         start = load_file(ROOT / family / stage / "adapter_model.safetensors")
         out[stage] = torch.cat([(results[f"{stage}.{name}"] - value).flatten() for name, value in start.items()])
@@ -203,19 +201,20 @@ def mistakes(family: str) -> dict[str, Callable[[Any], None]]:
 
 def write_inputs(family: str) -> Json:
     """Writes the model and its adapters, and returns the settings of the reference."""
-    folder = ROOT / family / "model"
+    folder, loss = ROOT / family / "model", {"batch": BATCH, "temperature": 1 / SCALE}
     if family in ENCODERS:
         tokenizer, pad = (word_piece(TEXTS), "[PAD]") if family == "bert" else (unigram(TEXTS), "<pad>")
         write_model(folder, family, tokenizer, {"pad_token": pad})
         write_modules(folder, CONFIGS[family]["hidden_size"], **ENCODERS[family])
-        return ENCODERS[family]
+        write_adapter(family, "adapter", ENCODER_PROJECTIONS, 5, b_scale=0.05)
+        return ENCODERS[family] | loss
     special = {"pad_token": "<PAD>", "unk_token": "<UNK>", "bos_token": "<BOS_TOKEN>", "eos_token": "<EOS_TOKEN>"}
     if family == "cohere2":
         template = "{{ bos_token }}{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}<EOS_TOKEN>{% endfor %}"
         special |= {"tokenizer_class": "CohereTokenizerFast", "chat_template": template}
     write_model(folder, family, byte_level(TEXTS), special)
     write_adapter(family, "adapter", PROJECTIONS, 3 if family == "cohere2" else 5, b_scale=0.05)
-    settings = {"pooling": "lasttoken", "max_tokens": MAX_TOKENS, "batch": BATCH, "temperature": 1 / SCALE}
+    settings = {"pooling": "lasttoken", "max_tokens": MAX_TOKENS} | loss
     if family not in ("cohere2", "llama"):
         return settings
     for name, stage in STAGES.items():

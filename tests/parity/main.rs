@@ -184,11 +184,11 @@ fn main() {
     let all = [&DECODERS[..], &["bert", "xlm-roberta"]].concat();
     let tests = tests! {
         p15_vectors: all,
-        p22_vectors_with_an_adapter_merged: DECODERS,
-        losses_and_every_gradient: DECODERS,
+        p22_vectors_with_an_adapter_merged: all,
+        losses_and_every_gradient: all,
         two_stages: DECODERS[..2],
-        p12_cached_and_uncached_gradients_agree: DECODERS[..2],
-        each_projection_alone_gets_the_same_gradient: DECODERS[..2],
+        p12_cached_and_uncached_gradients_agree: ["cohere2", "llama", "xlm-roberta"],
+        each_projection_alone_gets_the_same_gradient: ["cohere2", "llama", "bert"],
         p02_a_text_embeds_the_same_in_any_company: ["cohere2", "xlm-roberta"],
         p09_p10_copies_of_a_positive_are_not_negatives: ["llama"],
         p18_the_worst_batch_runs_in_the_least_memory: ["llama"],
