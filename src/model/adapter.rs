@@ -17,6 +17,8 @@ use crate::hub::Repo;
 /// What PEFT puts before a module's path.
 pub const PEFT_PREFIX: &str = "base_model.model.";
 
+const ONLY_LORA: &str = "use a LoRA adapter on this model's attention and MLP projections only";
+
 /// `a` is `[rank, inputs]` and `b` is `[outputs, rank]`.
 #[derive(Clone, PartialEq, Debug, Default)]
 pub struct Pair {
@@ -99,7 +101,7 @@ impl Adapter {
     pub fn read(file: &Tensors, config: &Config, prefix: &str, rank: usize, alpha: f32) -> Result<Self> {
         let mut unused: BTreeMap<String, &String> =
             file.by_name.keys().filter_map(|name| Some((bare_name(name.strip_prefix(prefix)?), name))).collect();
-        let (mut pairs, place) = (BTreeMap::new(), file.path.display());
+        let mut pairs = BTreeMap::new();
         for layer in 0..config.layers.len() {
             for target in Projection::ALL {
                 let [(a, a_shape), (b, b_shape)] = names(config, layer, target, rank);
@@ -110,11 +112,8 @@ impl Adapter {
                 }
             }
         }
-        let fix = "use a LoRA adapter on this model's attention and MLP projections only";
-        if let Some(name) = unused.values().next() {
-            bail!(problem(format!("{place}: {name} belongs to no projection of the base model"), fix));
-        }
-        ensure!(!pairs.is_empty(), problem(format!("{place} has no tensor under {prefix}"), fix));
+        refuse_strays(file, unused.into_values())?;
+        ensure!(!pairs.is_empty(), problem(format!("{} has no tensor under {prefix}", file.path.display()), ONLY_LORA));
         Ok(Self { rank, alpha, pairs })
     }
 
@@ -122,8 +121,15 @@ impl Adapter {
     pub fn from_peft(repo: &Repo, config: &Config) -> Result<Self> {
         let path = repo.file("adapter_config.json")?;
         let (rank, alpha) = peft_settings(Keys(&read_json(&path)?)).with_context(|| path.display().to_string())?;
-        Self::read(&Tensors::open(&repo.file("adapter_model.safetensors")?)?, config, PEFT_PREFIX, rank, alpha)
+        let file = Tensors::open(&repo.file("adapter_model.safetensors")?)?;
+        refuse_strays(&file, file.by_name.keys().filter(|name| !name.starts_with(PEFT_PREFIX)))?;
+        Self::read(&file, config, PEFT_PREFIX, rank, alpha)
     }
+}
+
+fn refuse_strays<'a>(file: &Tensors, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let Some(name) = names.next() else { return Ok(()) };
+    bail!(problem(format!("{}: {name} belongs to no projection of the base model", file.path.display()), ONLY_LORA))
 }
 
 fn names(config: &Config, layer: usize, target: Projection, rank: usize) -> [(String, [usize; 2]); 2] {

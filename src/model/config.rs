@@ -82,7 +82,10 @@ impl Keys<'_> {
     /// Refuses a key that is set to anything but one of `allowed`.
     pub fn only(self, key: &str, allowed: &[Value]) -> Result<()> {
         let value = &self.0[key];
-        let fix = format!("use a model whose {key} is {}", allowed.first().unwrap_or(&Value::Null));
+        let fix = match allowed.first() {
+            Some(usual) => format!("use a model whose {key} is {usual}"),
+            None => format!("use a model without {key}"),
+        };
         ensure!(value.is_null() || allowed.contains(value), problem(format!("{key} = {value} is not supported"), fix));
         Ok(())
     }

@@ -22,7 +22,7 @@ pub struct Base {
     pub name: String,
     /// The hub's commit.
     pub revision: Option<String>,
-    /// `Tensors::fingerprint`, once it is known. Weights that do not match it are refused.
+    /// `Tensors::fingerprint`, once it is known. A model that does not match it is refused.
     pub fingerprint: Option<String>,
 }
 
@@ -85,9 +85,9 @@ impl Pretrained {
     /// The base's tensors, without any adapter.
     pub fn weights(&self) -> Result<Tensors> {
         let tensors = Tensors::of_model(&self.repo)?;
-        let cause = format!("{} no longer holds the weights that these adapters were trained on", self.base.name);
+        let cause = format!("{} no longer holds the model that these adapters were trained on", self.base.name);
         let is_same = self.base.fingerprint.as_ref().is_none_or(|known| *known == tensors.fingerprint());
-        ensure!(is_same, problem(cause, "put the original weights back there"));
+        ensure!(is_same, problem(cause, "put the original weights, config.json and tokenizer.json back there"));
         Ok(tensors)
     }
 

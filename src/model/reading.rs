@@ -122,7 +122,8 @@ impl Reading {
             let first =
                 |names: &[&str]| names.iter().find_map(|name| prompts[name].as_str().filter(|text| !text.is_empty()));
             let declared = [first(&["query", &default]), first(&["document", "passage", "corpus", &default])];
-            if declared != [None; 2] {
+            // The library saves empty prompts, beside its version, for a model that has none. Our exports mean them.
+            if declared != [None; 2] || prompts["query"].is_string() && keys.0["__version__"].is_null() {
                 [self.query_prompt, self.document_prompt] = declared.map(|prompt| prompt.unwrap_or_default().into());
             }
             Ok(())

@@ -1,7 +1,7 @@
 //! Memory-mapped safetensors files, whole or in shards, in bf16, f16 or f32.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -74,6 +74,8 @@ pub struct Tensors {
     pub metadata: HashMap<String, String>,
     /// The file or index that names the tensors.
     pub path: PathBuf,
+    /// For a model, a hash of the config and the tokenizer, which decide what its weights mean.
+    companions: String,
 }
 
 impl Tensors {
@@ -86,7 +88,8 @@ impl Tensors {
         let shard = Arc::new(Shard { path: path.to_owned(), bytes, start: size_of::<u64>() + length });
         let tensor = |(name, info): (String, &TensorInfo)| (name, Tensor { shard: shard.clone(), info: info.clone() });
         let by_name = header.tensors().into_iter().map(tensor).collect();
-        Ok(Self { by_name, metadata: header.metadata().clone().unwrap_or_default(), path: path.to_owned() })
+        let metadata = header.metadata().clone().unwrap_or_default();
+        Ok(Self { by_name, metadata, path: path.to_owned(), companions: String::new() })
     }
 
     /// The files that hold a model's weights, without fetching them.
@@ -101,7 +104,8 @@ impl Tensors {
 
     /// A model's weights, under the names that they have in a bare model of today.
     pub fn of_model(repo: &Repo) -> Result<Self> {
-        let mut all = Self::default();
+        let [config, tokenizer] = [fs::read(repo.file("config.json")?)?, fs::read(repo.file("tokenizer.json")?)?];
+        let mut all = Self { companions: digest([&config[..], &tokenizer].into_iter()), ..Self::default() };
         for file in Self::files_of(repo)? {
             let shard = Self::open(&repo.file(&file).context("the weights must be safetensors files")?)?;
             all.path = shard.path.parent().unwrap_or(&shard.path).to_owned();
@@ -122,13 +126,14 @@ impl Tensors {
         Ok(tensor)
     }
 
-    /// Tells one model from another without reading it all: a hash of the start of every tensor.
+    /// Tells one model from another without reading it all: a hash of its companions and every tensor's start.
     pub fn fingerprint(&self) -> String {
-        digest(self.by_name.values().map(|tensor| &tensor.bytes()[..tensor.bytes().len().min(4096)]))
+        let starts = self.by_name.values().map(|tensor| &tensor.bytes()[..tensor.bytes().len().min(4096)]);
+        digest(starts.chain([self.companions.as_bytes()]))
     }
 }
 
-pub(super) fn digest<'a>(parts: impl Iterator<Item = &'a [u8]>) -> String {
+pub fn digest<'a>(parts: impl Iterator<Item = &'a [u8]>) -> String {
     parts.fold(Sha256::new(), Sha256::chain_update).finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -37,7 +37,8 @@ pub fn write(run: &Run, model: &Pretrained, form: Form) -> Result<String> {
         manifest.inherited.as_ref().map(|_| "training began from an earlier adapter, which is included".into()),
     );
     let stages = manifest.stages[..run.finished()].iter().map(describe);
-    let recipe = [format!("recipe {}, seed {}", json!(manifest.recipe), manifest.seed)].into_iter().chain(stages);
+    let named = (!manifest.recipe.is_empty()).then(|| format!("recipe {}, ", json!(manifest.recipe)));
+    let recipe = [format!("{}seed {}", named.unwrap_or_default(), manifest.seed)].into_iter().chain(stages);
     let scores = fs::read_to_string(run.folder.join(SCORES)).unwrap_or_else(|_| "None were taken in training.".into());
     let kind = if form == Form::Adapter { "A PEFT adapter that holds every stage" } else { "Merged weights" };
 

@@ -90,6 +90,10 @@ fn settings(
 /// Writes the tensors, and returns the config that goes with them.
 fn write_adapter(model: &Pretrained, folder: &Path) -> Result<(&'static str, Value)> {
     let Pretrained { adapter, config, base, .. } = model;
+    // PEFT would load it on whatever a folder holds by now. A commit on the hub cannot change.
+    if base.revision.is_none() {
+        model.weights()?;
+    }
     let note = ("base", base.fingerprint.clone().unwrap_or_default());
     tensors::save(&folder.join("adapter_model.safetensors"), adapter.tensors(config, PEFT_PREFIX), note)?;
     // PEFT takes a name for any module whose path ends with it, which for encoders needs whole paths.
@@ -189,6 +193,8 @@ fn bare_config(mut json: Value) -> Value {
     if let Some((family, _)) = config.get("architectures").and_then(|names| names[0].as_str()?.split_once("For")) {
         config.insert("architectures".into(), json!([format!("{family}Model")]));
     }
+    // It may be a path on somebody's machine.
+    config.shift_remove("_name_or_path");
     config.entry("transformers_version").or_insert("4.57.0".into());
     json
 }

@@ -74,8 +74,8 @@ impl Manifest {
                 object.as_object().into_iter().flatten().filter(|(key, _)| *key != "data" && *key != "samples");
             all.extend(entries.map(|(key, value)| (format!("{prefix}{key}"), value.clone())));
         };
-        let [weights, adapter] = [&self.base.fingerprint, &self.inherited].map(|print| print.as_deref().map(brief));
-        add("the model's ", json!({ "weights": weights, "adapter": adapter }));
+        let [files, adapter] = [&self.base.fingerprint, &self.inherited].map(|print| print.as_deref().map(brief));
+        add("the model's ", json!({ "files": files, "adapter": adapter }));
         add("", json!({ "seed": self.seed, "holdout": self.holdout }));
         add("", json!(self.reading));
         for (stage, n) in self.stages.iter().take(stages).zip(1..) {

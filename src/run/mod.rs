@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::error::problem;
-use crate::model::tensors::Tensors;
-use crate::model::{Adapter, Config, PEFT_PREFIX, Pretrained};
+use crate::model::tensors::{Tensor, Tensors, digest};
+use crate::model::{Adapter, PEFT_PREFIX, Pretrained};
 pub use export::{Form, export};
 pub use manifest::{Drawn, FORMAT, Manifest, StageRecord};
 pub use writer::{Checkpoint, Writer};
@@ -75,7 +75,9 @@ impl Run {
         model.tokenizer = Some(self.folder.join(TOKENIZER)).filter(|own| own.is_file()).unwrap_or(model.tokenizer);
         for number in usize::from(inherited.is_none())..=stages {
             let file = Tensors::open(&self.stage_file(number, "safetensors"))?;
-            model.adapter = model.adapter.join(&read_adapter(&file, &model.config, PEFT_PREFIX)?, &model.config);
+            let Header { rank, alpha, .. } = Header::of(&file)?;
+            let adapter = Adapter::read(&file, &model.config, PEFT_PREFIX, rank, alpha)?;
+            model.adapter = model.adapter.join(&adapter, &model.config);
         }
         Ok(model)
     }
@@ -97,6 +99,8 @@ impl Run {
 struct Header {
     rank: usize,
     alpha: f32,
+    /// The SHA-256 of all values, in the order of their tensors' names.
+    checksum: String,
     /// Checkpoints only.
     #[serde(flatten)]
     position: Option<Position>,
@@ -117,12 +121,9 @@ impl Header {
     const KEY: &str = "kern-train";
 
     fn of(file: &Tensors) -> Result<Self> {
-        let header = file.metadata.get(Self::KEY).and_then(|json| serde_json::from_str(json).ok());
-        header.ok_or_else(|| problem(format!("{} is damaged", file.path.display()), "restore it from a copy"))
+        let header = file.metadata.get(Self::KEY).and_then(|json| serde_json::from_str::<Self>(json).ok());
+        let whole = header.filter(|header| header.checksum == digest(file.by_name.values().map(Tensor::bytes)));
+        let fix = "restore it from a copy, or delete it and rerun the training command";
+        whole.ok_or_else(|| problem(format!("{} is damaged", file.path.display()), fix))
     }
-}
-
-fn read_adapter(file: &Tensors, config: &Config, prefix: &str) -> Result<Adapter> {
-    let Header { rank, alpha, .. } = Header::of(file)?;
-    Adapter::read(file, config, prefix, rank, alpha)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER, read_adapter};
+use super::{Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER};
 use crate::error::problem;
 use crate::model::tensors::{self, Tensors};
 use crate::model::{Adapter, Config, PEFT_PREFIX, Pretrained};
@@ -39,7 +39,9 @@ impl Writer {
         let lock = lock(folder)?;
         let mut begun = 0;
         if let Some(old) = Run::find(folder)? {
-            begun = old.finished().max(position(folder)?.map_or(0, |position| position.stage));
+            let saved =
+                (1..=old.manifest.stages.len()).filter(|&number| old.stage_file(number, "safetensors").exists());
+            begun = saved.chain(position(folder)?.map(|position| position.stage)).max().unwrap_or(0);
             // Stages after the one asked for have not been read this time.
             for (new, old) in
                 manifest.stages.iter_mut().zip(&old.manifest.stages).filter(|(new, _)| new.drawn.is_empty())
@@ -48,7 +50,10 @@ impl Writer {
             }
             let differences = old.manifest.differences(&manifest, begun).join("\n  ");
             let cause = format!("{} holds a run with other settings or data:\n  {differences}", folder.display());
-            let fix = "rerun it as it was, or choose another --out; to train it further, give it as --model";
+            let moved = old.manifest.base.revision.filter(|known| manifest.base.revision.as_ref() != Some(known));
+            let pin = moved.map_or(String::new(), |known| format!(" (with --set revision={known})"));
+            let fix =
+                format!("rerun it as it was{pin}, or choose another --out; to train it further, give it as --model");
             ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
         }
         let path = folder.join(LOG);
@@ -69,7 +74,8 @@ impl Writer {
     /// Keeps what `model` has beyond its base, so that the run needs nothing else.
     fn inherit(&self, model: &Pretrained, parent: Option<&Run>) -> Result<()> {
         let tokenizer = self.run.folder.join(TOKENIZER);
-        [tokenizer.clone(), self.run.stage_file(0, "queries")].iter().try_for_each(|stale| remove(stale))?;
+        remove(&tokenizer)?;
+        ["queries", "safetensors"].iter().try_for_each(|ending| remove(&self.run.stage_file(0, ending)))?;
         if model.tokenizer != model.repo.file(TOKENIZER)? {
             output::write(&tokenizer, fs::read(&model.tokenizer)?)?;
         }
@@ -87,12 +93,16 @@ impl Writer {
 
     /// Gets ready for stage `number`: returns its checkpoint if it has one, and cuts the log back to there.
     pub fn begin_stage(&mut self, number: usize, config: &Config) -> Result<Option<Checkpoint>> {
+        // Later stages are there only if the user has deleted this one, and they were built on that.
+        (number + 1..=self.run.manifest.stages.len())
+            .try_for_each(|later| remove(&self.run.stage_file(later, "safetensors")))?;
         let position = position(&self.run.folder)?.filter(|position| position.stage == number);
         let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + position.map_or(0, |at| at.step))?;
         self.log.set_len(kept.len() as u64)?;
         let Some(position) = position else { return Ok(None) };
         let file = Tensors::open(&self.run.folder.join(CHECKPOINT))?;
-        let [values, means, squares] = STATE_PREFIXES.map(|prefix| read_adapter(&file, config, prefix));
+        let Header { rank, alpha, .. } = Header::of(&file)?;
+        let [values, means, squares] = STATE_PREFIXES.map(|prefix| Adapter::read(&file, config, prefix, rank, alpha));
         Ok(Some(Checkpoint { position, state: [values?, means?, squares?] }))
     }
 
@@ -131,8 +141,11 @@ impl Writer {
         position: Option<Position>,
     ) -> Result<()> {
         self.log.sync_all()?;
-        let header = Header { rank: of.rank, alpha: of.alpha, position };
-        tensors::save(&path, all, (Header::KEY, serde_json::to_string(&header)?))
+        let mut all: Vec<_> = all.collect();
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        let checksum = tensors::digest(all.iter().map(|(_, _, values)| bytemuck::cast_slice(values)));
+        let header = Header { rank: of.rank, alpha: of.alpha, checksum, position };
+        tensors::save(&path, all.into_iter(), (Header::KEY, serde_json::to_string(&header)?))
     }
 
     /// Copies stage `number` from `other` if that run has finished the very same stages up to it.
@@ -140,7 +153,7 @@ impl Writer {
         if other.finished() < number || !other.manifest.differences(&self.run.manifest, number).is_empty() {
             return Ok(false);
         }
-        remove(&self.run.folder.join(CHECKPOINT))?;
+        [CHECKPOINT, SCORES].iter().try_for_each(|stale| remove(&self.run.folder.join(stale)))?;
         self.begin_stage(number, config)?;
         self.append(&log_lines(&other.folder, self.lines_of(number - 1)..self.lines_of(number))?)?;
         self.log.sync_all()?;
