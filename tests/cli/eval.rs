@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
 use std::sync::Arc;
 
 use kern_train::data::npy;
@@ -12,58 +11,13 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::mock_hub::{Fault, MockHub};
+use crate::mock_hub::Fault;
+use crate::world::World;
 
 const METRICS: [&str; 6] = ["queries", "ndcg@10", "p@1", "hit@5", "mrr@10", "recall@100"];
 
-/// A working folder, and a hub that starts empty.
-struct World {
-    folder: TempDir,
-    hub: MockHub,
-}
-
 impl World {
-    fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), hub: MockHub::start() }
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        let path = self.folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        path
-    }
-
-    fn write(&self, name: &str, text: &str) {
-        fs::write(self.path(name), text).unwrap();
-    }
-
-    /// `line` is split at spaces.
-    fn run(&self, line: &str) -> Output {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_kern-train"));
-        command.args(line.split(' ')).current_dir(&self.folder).envs(self.hub.variables()).output().unwrap()
-    }
-
-    /// Stdout and stderr of a command that must succeed.
-    fn succeeds(&self, line: &str) -> (String, String) {
-        let output = self.run(line);
-        let stderr = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success(), "{stderr}");
-        (String::from_utf8(output.stdout).unwrap(), stderr)
-    }
-
-    fn json(&self, line: &str) -> Vec<Value> {
-        self.succeeds(&format!("{line} --json")).0.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    fn fails(&self, line: &str, cause: &str) {
-        let output = self.run(line);
-        let stderr = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{line}: {stderr}");
-        assert!(stderr.contains(cause) && stderr.contains("fix: "), "{line}: {stderr}");
-    }
-
     /// The corpus holds both queries under their own ids. Apart from itself, each finds its answer first.
     fn write_beir(&self, name: &str) {
         let line = |(id, text): (&str, &str)| format!("{}\n", json!({"_id": id, "text": text}));

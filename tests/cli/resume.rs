@@ -1,0 +1,162 @@
+//! Runs that are stopped, killed or out of disk space.
+#![cfg(unix)]
+
+use std::fs;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use libc::{SIGINT, SIGKILL, SIGTERM};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::world::{PROGRAM, TRAIN, World};
+
+/// A job in the background, which does not outlive its test.
+struct Job(Child);
+
+impl Job {
+    fn start(world: &World, line: &str) -> Self {
+        Self(world.command(line).stderr(Stdio::piped()).spawn().unwrap())
+    }
+
+    fn is_running(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
+    }
+
+    /// Waits until `run` has logged more than `steps`, or the job has ended.
+    fn after(mut self, world: &World, steps: usize) -> Self {
+        let log = world.folder.path().join("run/metrics.jsonl");
+        while self.is_running() && fs::read_to_string(&log).unwrap_or_default().lines().count() <= steps {
+            sleep(Duration::from_millis(1));
+        }
+        self
+    }
+
+    fn send(&mut self, signal: i32) {
+        if self.is_running() {
+            // SAFETY: the call takes no pointer, and the id is our child's until it has been waited for.
+            assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
+        }
+    }
+
+    /// Returns its stderr.
+    fn stop(mut self, signal: i32) -> String {
+        self.send(signal);
+        std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.send(SIGKILL);
+        self.0.wait().unwrap();
+    }
+}
+
+/// A run that is stopped in its first stage, and would take days to finish.
+fn stopped_run(world: &World) -> String {
+    let train = format!("{TRAIN} --steps 1000000000 --out run");
+    assert!(Job::start(world, &train).after(world, 1).stop(SIGTERM).contains("which is saved"));
+    train
+}
+
+#[test]
+fn p19_p20_a_run_stopped_in_either_stage_ends_as_one_left_alone() {
+    let world = World::with_model("mistral");
+    // An epoch has 4 steps in the first stage and 6 in the second.
+    let train = format!("{TRAIN} --steps 41 --out");
+    world.succeeds(&format!("{train} whole"));
+    let train = format!("{train} run");
+    let stops_in = |(signal, steps, stage)| {
+        let stderr = Job::start(&world, &train).after(&world, steps).stop(signal);
+        stderr.contains(&format!("of stage {stage}, which is saved"))
+    };
+    // On a busy machine a signal may come too late for its stage.
+    let is_stopped_in_time = (0..20).any(|_| {
+        fs::remove_dir_all(world.path("run")).ok();
+        [(SIGTERM, 5, "english"), (SIGINT, 41, "mixed"), (SIGTERM, 41 + 14, "mixed")].into_iter().all(stops_in)
+    });
+    assert!(is_stopped_in_time);
+
+    let done = world.log("run");
+    world.fails(&format!("{train} --set mixed.lr=0.5"), "stage 2's lr was 0.01");
+    assert!(world.succeeds(&train).1.contains(&format!("carrying on from step {}", done.len() - 41)));
+    assert!(world.log("run").starts_with(&done) && world.outcome("run") == world.outcome("whole"));
+}
+
+/// Half of the kills follow a request for a checkpoint, so that some fall while it is being written.
+#[test]
+fn p21_a_run_killed_at_any_moment_ends_as_one_left_alone() {
+    let (world, mut rng) = (World::with_model("mistral"), ChaCha8Rng::seed_from_u64(0));
+    let start = Instant::now();
+    world.succeeds(&format!("{TRAIN} --steps 7 --out whole"));
+    let (whole, train, mut kills) = (start.elapsed(), format!("{TRAIN} --steps 7 --out run"), 0);
+    while kills < 50 {
+        for _ in 0..5 {
+            let mut job = Job::start(&world, &train);
+            let deadline = Instant::now() + whole.mul_f64(rng.random::<f64>().powi(2));
+            while job.is_running() && Instant::now() < deadline {
+                sleep(Duration::from_micros(200));
+            }
+            kills += usize::from(job.is_running());
+            if rng.random() {
+                job.send(SIGTERM);
+                sleep(whole.mul_f64(rng.random::<f64>() / 7.0));
+            }
+            job.stop(SIGKILL);
+        }
+        world.succeeds(&train);
+        assert!(world.outcome("run") == world.outcome("whole"), "after {kills} kills");
+        fs::remove_dir_all(world.path("run")).unwrap();
+    }
+}
+
+#[test]
+fn two_jobs_cannot_share_a_run_folder() {
+    let world = World::with_model("mistral");
+    let train = format!("{TRAIN} --steps 1000000000 --out run");
+    let first = Job::start(&world, &train).after(&world, 0);
+    world.fails(&train, "another job is training in run");
+    assert!(first.stop(SIGINT).contains("which is saved"));
+    assert!(world.log("run").iter().zip(1..).all(|(line, step)| line["step"] == step));
+}
+
+#[test]
+fn a_stopped_run_may_carry_on_in_less_memory() {
+    let world = World::with_model("mistral");
+    let train = stopped_run(&world);
+    let done = world.log("run").len();
+    let stderr = Job::start(&world, &format!("{train} --memory 0.001")).after(&world, done).stop(SIGTERM);
+    assert!(stderr.contains(&format!("carrying on from step {done}")) && stderr.contains("which is saved"), "{stderr}");
+    world.fails("export run --out merged", "run has no finished stage");
+}
+
+/// A limit on the size of files stands in for the full disk.
+#[test]
+fn p21_a_full_disk_leaves_the_last_checkpoint_whole() {
+    let world = World::with_model("mistral");
+    let train = stopped_run(&world);
+    let (before, done) = (world.files("run"), world.log("run").len());
+    let blocks = before["checkpoint.safetensors"].len() / 1024 - 1;
+    let mut command = Command::new("bash");
+    let script = format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" {train}");
+    command.args(["-c", &script, PROGRAM]).current_dir(&world.folder).stderr(Stdio::piped());
+    let stderr = Job(command.spawn().unwrap()).after(&world, done).stop(SIGTERM);
+    assert!(stderr.contains("error: ") && !stderr.contains("which is saved"), "{stderr}");
+    let after = world.files("run");
+    assert!(after.keys().eq(before.keys()) && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]);
+}
+
+#[test]
+fn a_damaged_checkpoint_is_named() {
+    let world = World::with_model("mistral");
+    let (train, path) = (stopped_run(&world), world.path("run/checkpoint.safetensors"));
+    let whole = fs::read(&path).unwrap();
+    let zeroed = [&whole[..whole.len() - 64], &[0; 64]].concat();
+    for bytes in [&[], &whole[..100], &whole[..whole.len() - 1], &zeroed] {
+        fs::write(&path, bytes).unwrap();
+        let stderr = Job::start(&world, &train).after(&world, world.log("run").len() + 9).stop(SIGKILL);
+        assert!(stderr.contains("run/checkpoint.safetensors") && stderr.contains("fix: "), "{stderr}");
+    }
+}
