@@ -4,7 +4,9 @@ mod common;
 mod data;
 mod encode;
 mod eval;
+mod experiment;
 mod export;
+mod report;
 mod score;
 mod search;
 mod train;
@@ -27,7 +29,9 @@ enum Command {
     Data(data::Args),
     Encode(encode::Args),
     Eval(eval::Args),
+    Experiment(Box<experiment::Args>),
     Export(export::Args),
+    Report(report::Args),
     Score(score::Args),
     Search(search::Args),
 }
@@ -38,7 +42,9 @@ impl Cli {
             Some(Command::Data(args)) => args.run(),
             Some(Command::Encode(args)) => args.run(),
             Some(Command::Eval(args)) => args.run(),
+            Some(Command::Experiment(args)) => args.run(),
             Some(Command::Export(args)) => args.run(),
+            Some(Command::Report(args)) => args.run(),
             Some(Command::Score(args)) => args.run(),
             Some(Command::Search(args)) => args.run(),
             None => self.train.run(),

@@ -1,6 +1,6 @@
 //! Training, which is what `kern-train` does without a command.
 
-use std::io::stdout;
+use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -9,7 +9,7 @@ use toml::Value;
 use super::common::ModelFlags;
 use crate::data::Columns;
 use crate::recipe::Recipe;
-use crate::train::Job;
+use crate::train::{Job, Plan};
 
 pub const EXAMPLES: &str = "Without a command, it trains. Rerunning a command carries on where it stopped.
 
@@ -28,9 +28,6 @@ pub struct Args {
     /// Run only this stage, on the finished earlier ones in --out
     #[arg(long, value_name = "NAME|N")]
     stage: Option<String>,
-    /// A hub name, a model folder or a run folder
-    #[arg(long)]
-    model: Option<String>,
     /// A file, a folder or a hub data set; give it once for each source
     #[arg(long, value_name = "[LANG=]PATH")]
     data: Vec<String>,
@@ -40,6 +37,21 @@ pub struct Args {
     /// The run folder [default: runs/ and the name of the recipe or model]
     #[arg(long, value_name = "RUN")]
     out: Option<PathBuf>,
+    /// Only show the stages, tokens, memory and downloads
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+// The flags that override a recipe, here and in an experiment.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// A hub name, a model folder or a run folder
+    #[arg(long)]
+    model: Option<String>,
     /// Draw this many rows from each source
     #[arg(long, value_name = "N")]
     samples: Option<i64>,
@@ -67,29 +79,14 @@ pub struct Args {
     /// Any recipe setting, as in rank=8 or targets=all; STAGE.KEY sets it in one stage
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    #[command(flatten)]
-    flags: ModelFlags,
 }
 
-impl Args {
-    pub fn run(self) -> Result<()> {
-        let recipe = self.recipe()?;
-        let only = self.stage.as_deref().map(|stage| recipe.stage(stage)).transpose()?;
-        let name = if recipe.name.is_empty() { &recipe.model } else { &recipe.name };
-        let out =
-            self.out.unwrap_or_else(|| Path::new("runs").join(Path::new(name).file_name().unwrap_or("run".as_ref())));
-        let machine = self.flags.machine()?;
-        Job::prepare(&machine, &recipe, only)?.run(&machine, &out, &[], &mut stdout())?;
-        eprintln!("the run is in {}; `kern-train export` makes a model of it for other tools", out.display());
-        Ok(())
-    }
-
-    fn recipe(&self) -> Result<Recipe> {
-        let mut recipe = self.recipe.as_deref().map_or(Ok(Recipe::default()), Recipe::open)?;
-        let reading = self.flags.overrides();
-        let flags: [(&str, Option<Value>); 13] = [
+impl Settings {
+    /// Each flag that was given, and the `KEY=VALUE` that it stands for.
+    pub fn assignments(&self, flags: &ModelFlags) -> Vec<(String, String)> {
+        let reading = flags.overrides();
+        let flags: [(&str, Option<Value>); 12] = [
             ("model", self.model.clone().map(Into::into)),
-            ("data", (!self.data.is_empty()).then(|| self.data.clone().into())),
             ("samples", self.samples.map(Into::into)),
             ("epochs", self.epochs.map(Into::into)),
             ("steps", self.steps.map(Into::into)),
@@ -102,11 +99,39 @@ impl Args {
             ("query_prompt", reading.query_prompt.map(Into::into)),
             ("document_prompt", reading.document_prompt.map(Into::into)),
         ];
-        for (key, value) in flags.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-            recipe.set(key, value).with_context(|| format!("--{}", key.replace('_', "-")))?;
+        let assignment = |(key, value): (&str, Option<Value>)| {
+            Some((format!("--{}", key.replace('_', "-")), format!("{key}={}", value?)))
+        };
+        let set = self.set.iter().map(|assignment| (format!("--set {assignment}"), assignment.clone()));
+        flags.into_iter().filter_map(assignment).chain(set).collect()
+    }
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let recipe = self.recipe()?;
+        let only = self.stage.as_deref().map(|stage| recipe.stage(stage)).transpose()?;
+        let name = if recipe.name.is_empty() { &recipe.model } else { &recipe.name };
+        if self.dry_run {
+            let mut plan = Plan::default();
+            plan.train(name, &recipe, only)?;
+            return Ok(write!(stdout(), "{plan}")?);
         }
-        for assignment in &self.set {
-            recipe.assign(assignment).with_context(|| format!("--set {assignment}"))?;
+        let out =
+            self.out.unwrap_or_else(|| Path::new("runs").join(Path::new(name).file_name().unwrap_or("run".as_ref())));
+        let machine = self.flags.machine()?;
+        Job::prepare(&machine, &recipe, only)?.run(&machine, &out, &[], &mut stdout())?;
+        eprintln!("the run is in {}; `kern-train export` makes a model of it for other tools", out.display());
+        Ok(())
+    }
+
+    fn recipe(&self) -> Result<Recipe> {
+        let mut recipe = self.recipe.as_deref().map_or(Ok(Recipe::default()), Recipe::open)?;
+        if !self.data.is_empty() {
+            recipe.set("data", self.data.clone().into()).context("--data")?;
+        }
+        for (flag, assignment) in self.settings.assignments(&self.flags) {
+            recipe.assign(&assignment).context(flag)?;
         }
         if let Some(columns) = &self.columns {
             recipe

@@ -59,18 +59,14 @@ pub(super) fn fetch(path: &str, purpose: Purpose) -> Result<Set<DataFile>> {
     }
 }
 
-/// The bytes that a source takes from the hub with an empty cache; 0 for local files. Downloads nothing.
+/// The bytes of a source that are still to be downloaded; 0 for local files. Downloads nothing.
 pub fn download_size(source: &Source, purpose: Purpose) -> Result<u64> {
-    let mut size = 0;
-    if let Located::Inside(repo, _, set) = locate(&source.path, purpose)?
-        && repo.commit().is_some()
-    {
-        set.try_map(|entry| {
-            size += entry.size;
-            Ok(())
-        })?;
-    }
-    Ok(size)
+    let Located::Inside(repo, _, set) = locate(&source.path, purpose)? else { return Ok(0) };
+    let entries = match set {
+        Set::Rows(files) => files,
+        Set::Beir { corpus, queries, judgements } => [corpus, queries, judgements].concat(),
+    };
+    repo.download_size(&entries.into_iter().map(|entry| entry.path).collect::<Vec<_>>())
 }
 
 fn locate(path: &str, purpose: Purpose) -> Result<Located> {
@@ -145,7 +141,7 @@ fn choose(all: &[Entry], inside: &str, purpose: Purpose) -> Result<Set<Entry>> {
     let under = |entry: &&Entry| Path::new(&entry.path).starts_with(inside);
     let files: Vec<Entry> = all.iter().filter(under).cloned().collect();
     let fix = "check the path; data files end in .jsonl, .json, .csv, .tsv, .xlsx or .parquet, maybe with .gz or .zip";
-    ensure!(!files.is_empty(), problem("there is no data file there", fix));
+    ensure!(!files.is_empty(), hub::missing("there is no data file there", fix));
 
     let parts = if inside.starts_with("qrels/") { all } else { &files };
     let (corpus, queries) = (having(parts, &["corpus"]), having(parts, &["queries"]));

@@ -101,6 +101,18 @@ impl Repo {
         Ok(entries)
     }
 
+    /// The bytes of those of `paths` that are still to be downloaded.
+    pub fn download_size(&self, paths: &[String]) -> Result<u64> {
+        let Some(remote) = &self.remote else { return Ok(0) };
+        let mut absent = paths.iter().filter(|path| !remote.is_cached(path)).peekable();
+        let entries = if absent.peek().is_some() { self.list()? } else { Vec::new() };
+        let size = |path: &String| {
+            let entry = entries.binary_search_by(|entry| entry.path.cmp(path)).map(|at| entries[at].size);
+            entry.map_err(|_| no_file().context(format!("{}/{path}", self.name)))
+        };
+        absent.map(size).sum()
+    }
+
     /// The commit that every file comes from; `None` for a folder.
     pub fn commit(&self) -> Option<&str> {
         self.remote.as_ref().map(Remote::commit)
@@ -121,8 +133,12 @@ impl Display for Missing {
     }
 }
 
-fn missing(cause: impl Display, fix: impl Display) -> anyhow::Error {
+pub(crate) fn missing(cause: impl Display, fix: impl Display) -> anyhow::Error {
     anyhow::Error::msg(Missing(problem(cause, fix)))
+}
+
+fn no_file() -> anyhow::Error {
+    missing("the hub has no such file", "check the repository's name and files")
 }
 
 /// `NAME` or `OWNER/NAME`, in the characters that the hub allows.

@@ -13,7 +13,7 @@ use ureq::http::Method;
 use super::cache::{Cache, Tree, TreeEntry};
 use super::client::{Client, RETRIES, Response, Transient, header, next_page, no_repository, transient};
 use super::download::Download;
-use super::{Entry, Kind, is_hash, is_missing, is_plain_name, missing};
+use super::{Entry, Kind, is_hash, is_missing, is_plain_name, missing, no_file};
 use crate::error::problem;
 
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -67,7 +67,11 @@ impl Remote {
     }
 
     pub fn file(&self, path: &str) -> Result<PathBuf> {
-        self.fetch(path)?.ok_or_else(|| missing("the hub has no such file", "check the repository's name and files"))
+        self.fetch(path)?.ok_or_else(no_file)
+    }
+
+    pub fn is_cached(&self, path: &str) -> bool {
+        self.cache.snapshot(&self.commit).join(path).is_file()
     }
 
     pub fn optional(&self, path: &str) -> Result<Option<PathBuf>> {

@@ -1,10 +1,14 @@
-//! Studies of several recipes: their table, figure and page.
+//! Studies of several recipes: running them, and their table, figure and page.
 
 mod chart;
+mod conduct;
 mod curves;
+mod experiment;
 mod figure;
+mod folder;
 mod page;
 mod report;
+mod runs;
 
-pub use curves::{Curve, StageCurves, Step};
-pub use report::{Published, Report, Row};
+pub use experiment::Experiment;
+pub use report::Report;

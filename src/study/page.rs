@@ -133,10 +133,11 @@ fn value(column: Column, cell: Option<Cell>) -> Markup {
 
 #[cfg(test)]
 mod tests {
+    use crate::study::Report;
+    use crate::study::curves::StageCurves;
     use crate::study::curves::tests::log;
     use crate::study::report::PAPER_NOTE;
     use crate::study::report::tests::report;
-    use crate::study::{Report, StageCurves};
 
     #[test]
     fn the_page_has_the_table_the_figure_and_the_curves_and_loads_nothing() {

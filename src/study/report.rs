@@ -18,23 +18,26 @@ pub struct Report {
 }
 
 /// A training strategy, or a model scored as it is.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
     pub name: String,
-    /// In words, such as "En 200K → En 100K + Indic".
+    /// In words, such as "en 200K → en 100K + Indic 100K".
     pub stages: String,
     pub suites: Vec<SuiteScores>,
-    pub paper: Vec<Published>,
+    pub paper: Published,
     pub curves: Vec<StageCurves>,
+    /// The hash of its run's log.
+    pub log: Option<u64>,
 }
 
-/// A suite's mean as the paper gives it, as a fraction.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A row of the paper's table, as fractions.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Published {
-    pub suite: String,
-    pub metric: Metric,
-    pub value: f64,
+    bharat: Option<f64>,
+    p1: Option<f64>,
+    hit5: Option<f64>,
+    english: Option<f64>,
 }
 
 /// A column of the table: one metric of one suite.
@@ -79,7 +82,13 @@ impl Row {
     }
 
     pub(super) fn published(&self, column: Column) -> Option<f64> {
-        self.paper.iter().find(|p| p.suite == column.suite && p.metric == column.metric).map(|p| p.value)
+        match (Suite::named(column.suite)?, column.metric) {
+            (Suite::BharatNanobeir, Metric::Ndcg10) => self.paper.bharat,
+            (Suite::IndicPassages, Metric::P1) => self.paper.p1,
+            (Suite::IndicPassages, Metric::Hit5) => self.paper.hit5,
+            (Suite::Nanobeir, Metric::Ndcg10) => self.paper.english,
+            _ => None,
+        }
     }
 
     pub(super) fn language_cell(&self, column: Column, language: &str) -> Option<Cell> {
@@ -169,7 +178,7 @@ impl fmt::Display for Report {
         let stages = ["", "stages"].into_iter().chain(self.rows.iter().map(|row| row.stages.as_str()));
         lines.iter_mut().zip(stages).for_each(|(line, stages)| line.push(stages.into()));
         f.write_str(&align(&lines, numbers))?;
-        self.notes().iter().try_for_each(|note| writeln!(f, "{}", one_line(note)))
+        [&self.description].into_iter().chain(&self.notes()).try_for_each(|note| writeln!(f, "{}", one_line(note)))
     }
 }
 
@@ -190,11 +199,11 @@ pub(super) mod tests {
             name: "both".into(),
             stages: "En → Indic".into(),
             suites: vec![passages(vec![scores("Q", "hi", &[0.5]), scores("Q", "mr", &[1.0])]), bharat],
-            paper: vec![Published { suite: "indic-passages".into(), metric: Metric::P1, value: 0.707 }],
-            curves: Vec::new(),
+            paper: Published { p1: Some(0.707), ..Published::default() },
+            ..Row::default()
         };
         let suites = vec![passages(vec![scores("Q", "mr", &[0.125])])];
-        let one = Row { name: "one".into(), stages: "Marathi".into(), suites, paper: Vec::new(), curves: Vec::new() };
+        let one = Row { name: "one".into(), stages: "Marathi".into(), suites, ..Row::default() };
         Report { title: "A study".into(), description: "One seed.".into(), rows: vec![both, one] }
     }
 
@@ -204,6 +213,7 @@ pub(super) mod tests {
 row           nDCG@10   P@1 % (paper)         hit@5 %  stages
 both           *0.250    75.0  (70.7)            75.0  En → Indic
 one                 -   †12.5                   †12.5  Marathi
+One seed.
 The figures marked "paper" are quoted from the paper, not measured here.
 * Partial mean. The hub lacks these sets of Bharat-NanoBEIR: NQ (mr).
 † one is scored on Indic passages in mr only.

@@ -1,7 +1,9 @@
 //! The curriculum: each stage trains a fresh adapter on the base with all earlier stages merged in.
 
 mod batch;
+mod count;
 mod interrupt;
+mod plan;
 mod sampler;
 mod stage;
 mod step;
@@ -20,6 +22,7 @@ use crate::model::{DEFAULT_MAX_TOKENS, Encoder, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
 use crate::run::{self, Drawn, FORMAT, Manifest, Run, StageRecord, Writer};
 pub use batch::Batch;
+pub use plan::Plan;
 pub use step::{Outcome, Trainer, rate};
 
 /// A recipe with everything downloaded, read and checked.

@@ -8,6 +8,8 @@ mod export;
 mod hub;
 mod mock_hub;
 mod models;
+mod paper_hub;
 mod resume;
+mod study;
 mod train;
 mod world;

@@ -1,0 +1,92 @@
+//! A study's folder: a run for each recipe, the saved scores, and the report.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::report::Report;
+use crate::data::{self, Task};
+use crate::error::problem;
+use crate::eval::{Bm25, Scores, SetName};
+use crate::model::{Pretrained, read_json};
+use crate::output;
+
+pub(super) const SCORES: &str = "scores";
+pub(super) const RESULTS: &str = "study.json";
+const LOCK: &str = ".kern-train-study.lock";
+
+pub(super) struct Folder {
+    pub path: PathBuf,
+    /// Held for as long as the study runs. It also marks the folder as ours from the first moment.
+    _lock: File,
+}
+
+impl Folder {
+    pub fn claim(path: &Path) -> Result<Self> {
+        let (place, lock) = (path.display(), path.join(LOCK));
+        let unwritable = |error| problem(format!("cannot write in {place}: {error}"), "choose another --out");
+        fs::create_dir_all(path).map_err(unwritable)?;
+        let is_ours = lock.exists() || path.read_dir()?.next().is_none();
+        let cause = format!("{place} has files in it, and is not a study");
+        ensure!(is_ours, problem(cause, "give --out a new or empty folder"));
+        let lock = File::create(lock).map_err(unwritable)?;
+        // Some network file systems have no locks at all, which must not stop a study.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!(problem(format!("another study is running in {place}"), "wait for it, or choose another --out"));
+        }
+        fs::create_dir_all(path.join(SCORES)).map_err(unwritable)?;
+        Ok(Self { path: path.to_owned(), _lock: lock })
+    }
+
+    /// The scores that are saved under these keys, which `score` makes if there are none.
+    pub fn scores(&self, model: u64, set: u64, score: impl FnOnce() -> Result<Scores>) -> Result<Scores> {
+        let path = self.path.join(SCORES).join(format!("{model:016x}-{set:016x}.json"));
+        if !path.exists() {
+            output::write(&path, serde_json::to_vec(&score()?)?)?;
+        }
+        // Fresh scores are read back too, so that a rerun has the very same numbers.
+        read(&path)
+    }
+
+    pub fn save(&self, report: &Report) -> Result<()> {
+        output::write(&self.path.join(RESULTS), serde_json::to_vec(report)?)?;
+        output::write(&self.path.join("report.html"), report.html())?;
+        output::write(&self.path.join("figure-1.svg"), report.svg())
+    }
+}
+
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let fix = "delete the file, and rerun the experiment";
+    serde_json::from_value(read_json(path)?).map_err(|error| problem(format!("{}: {error}", path.display()), fix))
+}
+
+/// A hash of all that decides a model's vectors, and of this release. `None` stands for BM25.
+pub(super) fn model_key(model: Option<&Pretrained>) -> Result<u64> {
+    let describe = |model: &Pretrained| -> Result<_> {
+        let tokenizer = fs::read_to_string(&model.tokenizer).with_context(|| model.tokenizer.display().to_string())?;
+        Ok(json!({
+            "weights": [model.base.revision, model.weights()?.fingerprint()],
+            "adapter": [model.adapter.fingerprint(), model.adapter.alpha],
+            "config": model.json,
+            "tokenizer": [data::hash(&tokenizer), model.tokenizer_config],
+            "reading": model.reading,
+        }))
+    };
+    let identity = model.map_or(Ok(json!(Bm25::NAME)), describe)?;
+    Ok(data::hash(&json!([env!("CARGO_PKG_VERSION"), identity]).to_string()))
+}
+
+/// A hash of a set's name, judgements, queries and documents.
+pub(super) fn set_key(task: &Task) -> Result<u64> {
+    let mut key = data::hash(&json!([SetName::of(task), task.judgements]).to_string());
+    let mut add = |items: &[data::Item]| {
+        items.iter().for_each(|item| key = data::hash(&format!("{key} {:?} {}", item.id, item.text)));
+        Ok(())
+    };
+    add(&task.queries)?;
+    task.corpus.blocks(1024, add)?;
+    Ok(key)
+}

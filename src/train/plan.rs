@@ -1,0 +1,209 @@
+//! What jobs would download, train and score, worked out from small files and from data that is already here.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::{self, Display};
+use std::path::Path;
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+
+use super::count::{Count, Known, Texts};
+use super::{Batch, Job, Trainer, load_data, open_model, sampler};
+use crate::backend::Choice;
+use crate::data::{self, Loaded, Purpose, Source};
+use crate::eval::table::{align, one_line};
+use crate::model::tensors::Tensors;
+use crate::model::{Encoder, GIB, Needs, Pretrained, Tokenizer};
+use crate::recipe::{Recipe, Stage};
+use crate::run::{Run, Writer};
+
+/// A stage's tokens are estimated from its first batches, up to about this many rows.
+const SAMPLE: usize = 1024;
+
+/// Displays as the tables of `--dry-run`.
+#[derive(Default)]
+pub struct Plan {
+    training: Vec<[String; 5]>,
+    scoring: Vec<[String; 4]>,
+    tokens_to_train: Count,
+    tokens_to_score: Count,
+    /// Bytes by label, and the paths that they count.
+    downloads: BTreeMap<String, u64>,
+    counted: HashSet<String>,
+    /// All that decides each planned stage's result, and the stage's title.
+    stages: Vec<(Recipe, String)>,
+    pub notes: Vec<String>,
+}
+
+/// A stage's sources, as far as they can be read without a download.
+struct Rows {
+    /// For each source.
+    counts: Vec<Count>,
+    loaded: Vec<Loaded>,
+}
+
+impl Job {
+    /// Starts the run in `out` without training, so that a folder with other settings is refused early.
+    pub fn claim(&self, out: &Path) -> Result<Run> {
+        Ok(Writer::open(out, self.manifest.clone(), &self.model, self.parent.as_ref())?.run)
+    }
+}
+
+impl Plan {
+    /// Adds every stage, or only the one at index `only`, and the recipe's own scoring.
+    pub fn train(&mut self, name: &str, recipe: &Recipe, only: Option<usize>) -> Result<()> {
+        recipe.check()?;
+        let model = open_model(recipe)?;
+        let (tokenizer, mut rank, mut sets) = (Tokenizer::new(&model)?, model.adapter.rank, Vec::new());
+        self.download_weights(&model)?;
+        for (index, stage) in recipe.stages.iter().enumerate().take(only.map_or(usize::MAX, |only| only + 1)) {
+            let (title, identity) = (format!("{name}: {}", stage.name), identity(recipe, index));
+            let rows = self.read(recipe, stage)?;
+            let held_out = rows.loaded.iter().filter_map(|source| source.held_out.as_ref()).map(Texts::of);
+            let unread = (recipe.holdout > 0.0 && rows.loaded.len() < stage.data.len()).then_some(Texts::Unread(None));
+            for texts in held_out.chain(unread.map(Ok)) {
+                sets.extend(Some(texts?).filter(|texts| !sets.contains(texts)));
+            }
+            if let Some((_, first)) = self.stages.iter().find(|(known, _)| *known == identity) {
+                self.training.push(line(&[&format!("{title}, copied from {first}")]));
+            } else if only.is_none_or(|only| only == index) {
+                let total: Count = rows.counts.iter().copied().sum();
+                let steps = stage.steps.map_or(Count(stage.steps_for(total.0), total.1), |n| Count(n, Known::Exactly));
+                let tokens = rows.tokens(&tokenizer, model.reading.max_tokens, recipe.seed, index + 1, stage)?;
+                let needs = Trainer::needs(&model, rank, stage);
+                let memory = format!("{} to {}", gib(needs, needs.least), gib(needs, needs.most));
+                self.training.push(line(&[&title, &total, &steps, &tokens, &memory]));
+                for (source, count) in stage.data.iter().zip(&rows.counts) {
+                    let language = source.language.as_ref().map_or(String::new(), |language| format!("{language}="));
+                    self.training.push(line(&[&format!("  {language}{}", source.path), count]));
+                }
+                self.tokens_to_train = self.tokens_to_train + tokens;
+                self.stages.push((identity, title));
+            }
+            rank += stage.rank;
+        }
+        for source in &recipe.eval {
+            sets.push(self.set(&source.path, source, None)?);
+        }
+        for (when, rank) in [("before", model.adapter.rank), ("after", rank)].into_iter().filter(|_| !sets.is_empty()) {
+            self.score(&format!("{name}, {when} training"), &model, rank, &sets.iter().collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    /// Adds scoring `model` on `sets`, once its adapters have come to `rank`.
+    pub fn score(&mut self, name: &str, model: &Pretrained, rank: usize, sets: &[&Texts]) -> Result<()> {
+        let tokenizer = Tokenizer::new(model)?;
+        let tokens = sets.iter().map(|set| set.tokens(&tokenizer, model.reading.max_tokens)).sum::<Result<Count>>()?;
+        // The least memory is the same on every device.
+        let needs = Encoder::needs(&Choice::Cpu.open()?, model, rank);
+        self.scoring.push(line(&[&name, &sets.len(), &tokens, &gib(needs, needs.least)]));
+        self.tokens_to_score = self.tokens_to_score + tokens;
+        self.download_weights(model)
+    }
+
+    /// Reads an evaluation set if it is here. If not, its download goes under `label`, and `most` bounds its texts.
+    pub fn set(&mut self, label: &str, source: &Source, most: Option<usize>) -> Result<Texts> {
+        let bytes = data::download_size(source, Purpose::Scoring)?;
+        self.download(label, &format!("scoring {}", source.path), bytes);
+        if bytes == 0 { Texts::of(&data::task(source)?) } else { Ok(Texts::Unread(most)) }
+    }
+
+    fn read(&mut self, recipe: &Recipe, stage: &Stage) -> Result<Rows> {
+        let (mut here, mut bounds) = (Stage { data: Vec::new(), ..stage.clone() }, Vec::new());
+        for source in stage.sources() {
+            let bytes = data::download_size(&source, Purpose::Training)?;
+            self.download(&source.path, &source.path, bytes);
+            bounds.push((bytes > 0).then(|| Count::at_most(source.samples)));
+            here.data.extend((bytes == 0).then_some(source));
+        }
+        let loaded = load_data(recipe, &here)?;
+        let mut read = loaded.iter().map(|source| Count(source.rows.len(), Known::Exactly));
+        Ok(Rows { counts: bounds.into_iter().filter_map(|bound| bound.or_else(|| read.next())).collect(), loaded })
+    }
+
+    fn download_weights(&mut self, model: &Pretrained) -> Result<()> {
+        let bytes = model.repo.download_size(&Tensors::files_of(&model.repo)?)?;
+        self.download(&model.base.name, &model.base.name, bytes);
+        Ok(())
+    }
+
+    fn download(&mut self, label: &str, path: &str, bytes: u64) {
+        if bytes > 0 && self.counted.insert(path.into()) {
+            *self.downloads.entry(label.into()).or_default() += bytes;
+        }
+    }
+}
+
+impl Rows {
+    /// The tokens of stage `number`. A row that has not been read counts as the longest there can be.
+    fn tokens(&self, tokenizer: &Tokenizer, longest: usize, seed: u64, number: usize, stage: &Stage) -> Result<Count> {
+        let sizes: Vec<usize> = self.loaded.iter().map(|source| source.rows.len()).collect();
+        let (read, most) = (sizes.iter().sum::<usize>(), (2 + stage.negatives) * longest);
+        let Count(total, known) = self.counts.iter().copied().sum();
+        if known != Known::Exactly && (known == Known::Not || stage.steps.is_some()) {
+            return Ok(Count::at_most(stage.steps.map(|steps| (steps * stage.batch).saturating_mul(most))));
+        }
+        let (mut sampled, mut tokens) = (0, 0);
+        if read > 0 {
+            let batches = stage.steps_for(read).min(SAMPLE.div_ceil(stage.batch));
+            for batch in sampler::batches(sizes, stage.batch, seed, number, 0).take(batches) {
+                let triplets: Vec<_> = batch.iter().map(|&(source, row)| &self.loaded[source].rows[row]).collect();
+                (sampled, tokens) = (sampled + batch.len(), tokens + Batch::new(tokenizer, &triplets)?.tokens());
+            }
+        }
+        let per_epoch = tokens as f64 * read as f64 / sampled.max(1) as f64 + ((total - read) * most) as f64;
+        let (steps, epoch) = (stage.steps_for(total), total.div_ceil(stage.batch));
+        let epochs = (steps / epoch) as f64 + (steps % epoch * stage.batch) as f64 / total as f64;
+        Ok(Count((epochs * per_epoch).round() as usize, known.max(Known::About)))
+    }
+}
+
+/// The recipe up to the stage at `index`, without what has no effect on that stage's result.
+fn identity(recipe: &Recipe, index: usize) -> Recipe {
+    let plain = |stage: &Stage| Stage { data: stage.sources(), samples: None, ..stage.clone() };
+    let stages = recipe.stages[..=index].iter().map(plain).collect();
+    Recipe { name: String::new(), eval: Vec::new(), stages, ..recipe.clone() }
+}
+
+/// Rounded up, so that the figure is enough as `--memory`.
+fn gib(needs: Needs, working: usize) -> String {
+    format!("{:.2}", ((needs.fixed + working) as f64 / GIB * 100.0).ceil() / 100.0)
+}
+
+/// A table's line, with empty cells after the given ones.
+fn line<const N: usize>(cells: &[&dyn Display]) -> [String; N] {
+    std::array::from_fn(|at| cells.get(at).map_or(String::new(), ToString::to_string))
+}
+
+/// With no lines, there is no table.
+fn table<const N: usize>(header: [&str; N], lines: &[[String; N]], total: [String; N]) -> String {
+    let all = [&[header.map(String::from)], lines, &[total]].concat();
+    if lines.is_empty() {
+        String::new()
+    } else {
+        align(&all.into_iter().map(Vec::from).collect::<Vec<_>>(), 1..N) + "\n"
+    }
+}
+
+impl Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let total = line(&[&"total", &"", &"", &self.tokens_to_train]);
+        f.write_str(&table(["to train", "rows", "steps", "tokens", "memory in GiB"], &self.training, total))?;
+        let total = line(&[&"total", &"", &self.tokens_to_score]);
+        f.write_str(&table(["to score", "sets", "tokens", "memory in GiB"], &self.scoring, total))?;
+        let lines: Vec<_> = self.downloads.iter().map(|(label, &bytes)| line(&[label, &HumanBytes(bytes)])).collect();
+        let total = line(&[&"total", &HumanBytes(self.downloads.values().sum())]);
+        f.write_str(&table(["to download", "size"], &lines, total))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "{}", one_line(note)))?;
+        writeln!(f, "Memory runs from the least that a stage needs to the most that can speed it up.")?;
+        writeln!(f, "~ is estimated from a tokenized sample.")?;
+        match lines.len() {
+            0 => writeln!(f, "There is nothing to download."),
+            _ => writeln!(
+                f,
+                "Of data still to download, ≤ is a bound, with every text at full length, and ? is unknown."
+            ),
+        }
+    }
+}
