@@ -5,10 +5,10 @@
 The one input is fixtures/triplets.jsonl (model-written). Every reference tensor comes from the f32 model.
 
 The yardstick beside them is PyTorch's own bf16 error: |bf16 - f32| / |f32| over a named group, with the base in bf16
-under autocast and the adapters in f32. One such error is noisy over a few scalars, so each is the root mean square over
-equally valid evaluations: eager and sdpa attention and, for decoders, positions counted from each of STARTS. RoPE sees
-only distances, so the start changes the rounding and leaves the f32 result alone. Under CPU autocast the library's loss
-is itself bf16, and its error includes that last rounding.
+under autocast and the adapters in f32. Each is the root mean square over equally valid evaluations: eager and sdpa
+attention and, for decoders, positions counted from each of STARTS. RoPE sees only distances, so the start changes the
+rounding and leaves the f32 result alone. An error over a handful of numbers is mostly luck, so every group is large:
+losses are kept for each query, and clipping is seen through AdamW's first moments, not through the gradients' norms.
 """
 
 import json
@@ -87,12 +87,17 @@ class Subject:
             pooled = torch.cat([self.embed(ROWS, column) for column in COLUMNS])
         return torch.nn.functional.normalize(pooled.float())
 
-    def backward(self, rows: list[Json]) -> float:
+    def backward(self, rows: list[Json]) -> Tensor:
+        """Back-propagates the library's loss, and returns each query's share of it."""
         criterion = losses.MultipleNegativesRankingLoss(self.model, scale=SCALE)
         with self.autocast:
-            loss = criterion.compute_loss_from_embeddings([self.embed(rows, column) for column in COLUMNS], None)
+            vectors = [self.embed(rows, column) for column in COLUMNS]
+            loss = criterion.compute_loss_from_embeddings(vectors, None)
+            scores = SCALE * criterion.similarity_fct(vectors[0], torch.cat(vectors[1:]))
+            shares = torch.nn.functional.cross_entropy(scores, torch.arange(len(rows)), reduction="none")
+        assert torch.isclose(shares.mean(), loss.float(), rtol=max(1e-5, 2 * torch.finfo(scores.dtype).eps))
         loss.backward()
-        return float(loss.item())
+        return shares.detach()
 
     @contextmanager
     def adapter(self, name: str) -> Iterator[Any]:
@@ -115,14 +120,14 @@ def write_adapter(family: str, name: str, targets: list[str], rank: int, b_scale
 
 def gradients(subject: Subject) -> Tensors:
     with subject.adapter("adapter") as model:
-        out = {"adapted_vectors": subject.vectors(), "losses": torch.tensor([subject.backward(b) for b in BATCHES])}
+        out = {"adapted_vectors": subject.vectors(), "losses": torch.cat([subject.backward(b) for b in BATCHES])}
         summed = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
         return out | {f"gradient.{name}": grad for name, grad in get_peft_model_state_dict(model, summed).items()}
 
 
 def two_stages(subject: Subject) -> Tensors:
     out: Tensors = {}
-    run_losses, norms = [], []
+    run_losses = []
     for stage, settings in STAGES.items():
         with subject.adapter(stage) as model:
             weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -130,13 +135,14 @@ def two_stages(subject: Subject) -> Tensors:
             schedule = transformers.get_linear_schedule_with_warmup(optimizer, settings["warmup_steps"], len(BATCHES))
             for rows in BATCHES:
                 run_losses.append(subject.backward(rows))
-                norms.append(torch.nn.utils.clip_grad_norm_(weights, CLIP))
+                assert torch.nn.utils.clip_grad_norm_(weights, CLIP) > CLIP
                 optimizer.step()
                 schedule.step()
                 optimizer.zero_grad()
             out |= {f"{stage}.{name}": weight for name, weight in get_peft_model_state_dict(model).items()}
-    out["run_losses"], out["run_gradient_norms"] = torch.tensor(run_losses), torch.stack(norms)
-    return out | {"run_vectors": subject.vectors()}
+            means = {name: optimizer.state[w]["exp_avg"] for name, w in model.named_parameters() if w.requires_grad}
+            out |= {f"{stage}_means.{name}": mean for name, mean in get_peft_model_state_dict(model, means).items()}
+    return out | {"run_losses": torch.cat(run_losses), "run_vectors": subject.vectors()}
 
 
 def evaluate(family: str, *how: Any) -> Tensors:
@@ -147,12 +153,13 @@ def evaluate(family: str, *how: Any) -> Tensors:
 
 
 def groups(family: str, results: Tensors) -> Tensors:
-    """What errors are taken over: each tensor, all gradients together, and each stage's change from its start."""
+    """What errors are taken over: each tensor, all gradients together, and each stage's change and moments."""
     out = {name: value for name, value in results.items() if not name.startswith("stage")}
     out["gradient"] = torch.cat([value.flatten() for name, value in out.items() if name.startswith("gradient.")])
     for stage in STAGES if "run_losses" in results else ():
         start = load_file(ROOT / family / stage / "adapter_model.safetensors")
         out[stage] = torch.cat([(results[f"{stage}.{name}"] - value).flatten() for name, value in start.items()])
+        out[f"{stage}_means"] = torch.cat([results[f"{stage}_means.{name}"].flatten() for name in start])
     return out
 
 

@@ -16,10 +16,6 @@ use kern_train::train::{Trainer, rate};
 
 const DECODERS: [&str; 5] = ["cohere2", "llama", "mistral", "qwen2", "qwen3"];
 
-fn mean(values: &[f32]) -> f32 {
-    values.iter().sum::<f32>() / values.len() as f32
-}
-
 fn flat(adapter: &Adapter) -> Vec<f32> {
     adapter.pairs.values().flat_map(|pair| [&pair.a, &pair.b]).flatten().copied().collect()
 }
@@ -39,7 +35,7 @@ fn p22_vectors_with_an_adapter_merged(mut fixture: Fixture) {
 
 fn losses_and_every_gradient(fixture: Fixture) {
     let trainer = fixture.trainer(&fixture.adapter("adapter"), usize::MAX);
-    let losses: Vec<f32> = fixture.batches().iter().map(|batch| mean(&trainer.accumulate(batch).unwrap())).collect();
+    let losses: Vec<f32> = fixture.batches().iter().flat_map(|batch| trainer.accumulate(batch).unwrap()).collect();
     fixture.check("losses", &losses);
     let (gradient, prefix) = (gradient(&trainer), format!("gradient.{PEFT_PREFIX}"));
     let checked =
@@ -48,28 +44,28 @@ fn losses_and_every_gradient(fixture: Fixture) {
 }
 
 fn two_stages(mut fixture: Fixture) {
-    let (mut losses, mut norms) = (Vec::new(), Vec::new());
+    let mut losses = Vec::new();
     for name in ["stage1", "stage2"] {
         let start = fixture.adapter(name);
         let warmup = fixture.settings["stages"][name]["warmup_steps"].as_f64().unwrap() / 4.0;
         let schedule = Stage { lr: fixture.settings["learning_rate"].as_f64().unwrap(), warmup, ..Stage::default() };
         let trainer = fixture.trainer(&start, usize::MAX);
         for (batch, step) in fixture.batches().iter().zip(1..) {
-            let outcome = trainer.step(batch, step, rate(&schedule, step, 4)).unwrap();
-            losses.push(mean(&outcome.losses));
-            norms.push(outcome.gradient_norm);
+            losses.extend(trainer.step(batch, step, rate(&schedule, step, 4)).unwrap().losses);
         }
-        let ([trained, ..], config) = (trainer.state().unwrap(), &fixture.model.config);
-        let expected =
+        let ([trained, means, _], config) = (trainer.state().unwrap(), &fixture.model.config);
+        let expected = |name: &str| {
             Adapter::read(&fixture.reference, config, &format!("{name}.{PEFT_PREFIX}"), start.rank, start.alpha)
-                .unwrap();
+                .unwrap()
+        };
+        let of_means = format!("{name}_means");
+        fixture.check_error(&of_means, error(&flat(&means), &flat(&expected(&of_means))));
         let change =
             |end: &Adapter| flat(end).iter().zip(flat(&start)).map(|(end, start)| end - start).collect::<Vec<_>>();
-        fixture.check_error(name, error(&change(&trained), &change(&expected)));
+        fixture.check_error(name, error(&change(&trained), &change(&expected(name))));
         fixture.model.adapter = fixture.model.adapter.join(&trained, config);
     }
     fixture.check("run_losses", &losses);
-    fixture.check("run_gradient_norms", &norms);
     fixture.check("run_vectors", &fixture.vectors(&fixture.model));
 }
 
