@@ -187,40 +187,43 @@ DEVICE void backward_keys(const Attention& a, const Gradients& g) {
   using Queries = Tile<STEP, D>;
   const Text<D> text(a);
   const int kv = blockIdx.y, first = max(0, text.top - a.ahead), end = min(text.length, text.top + ROWS + a.behind);
-  const int per_head = ceil_div(end - first, STEP), steps = per_head * text.group();
+  const int last_head = (kv + 1) * text.group() - 1;
   const Tile<ROWS, D> k{dynamic_shared()}, v{k.end()};
-  auto head_at = [&](int step) { return kv * text.group() + step / per_head; };
-  auto query_at = [&](int step) { return first + step % per_head * STEP; };
-  auto queries_at = [&](int step) { return Queries{v.end() + step % 2 * 2 * Queries::BYTES}; };
-  auto fill_queries = [&](int step) {
-    const Queries q = queries_at(step), d_out{q.end()};
-    q.template fill<THREADS>(text.head(a.qkv, head_at(step)), query_at(step), 0);
-    d_out.template fill<THREADS>(text.head(g.d_out, head_at(step)), query_at(step), 0);
+  auto buffer = [&](int which) { return Queries{v.end() + which * 2 * Queries::BYTES}; };
+  auto fill_queries = [&](int which, int head, int query) {
+    const Queries q = buffer(which), d_out{q.end()};
+    q.template fill<THREADS>(text.head(a.qkv, head), query, 0);
+    d_out.template fill<THREADS>(text.head(g.d_out, head), query, 0);
     commit_copies();
   };
+  int next_head = kv * text.group(), next_query = first;
   k.template fill<THREADS>(text.head(a.qkv, text.key_head(kv)), text.top, 0);
   v.template fill<THREADS>(text.head(a.qkv, text.value_head(kv)), text.top, 0);
-  fill_queries(0);
+  fill_queries(0, next_head, next_query);
 
   float d_k[D / 2] = {}, d_v[D / 2] = {};
-  for (int step = 0; step < steps; ++step) {
+  for (int which = 0; next_head <= last_head; which ^= 1) {
+    const int head = next_head, query = next_query;
+    next_query += STEP;
+    if (next_query >= end) next_query = first, ++next_head;
     await_copies<0>();
-    if (step + 1 < steps) fill_queries(step + 1);
-    const int head = head_at(step), query = query_at(step);
+    if (next_head <= last_head) fill_queries(which ^ 1, next_head, next_query);
     if (text.warp_top() >= min(text.length, query + STEP + a.ahead)) continue;
     // Each lane loads the statistics of one query, and hands them round when they are needed.
     const int token = text.start + min(query + lane(), text.length - 1);
     const float log_sum = *a.log_sums.at(head, token), delta = *g.deltas.at(head, token);
-    const Queries q = queries_at(step), d_out{q.end()};
+    const Queries q = buffer(which), d_out{q.end()};
     float p[STEP / 2] = {}, d_s[STEP / 2] = {};
     multiply_transposed(p, k, q);
-    multiply_transposed(d_s, v, d_out);
     UNROLL for (int i = 0; i < STEP / 2; ++i) {
       const float exponent = p[i] * a.scale - __shfl_sync(WHOLE_WARP, log_sum, col_of(i));
       p[i] = text.sees(query + col_of(i), text.warp_top() + row_of(i)) ? __expf(exponent) : 0.f;
-      d_s[i] = p[i] * (d_s[i] - __shfl_sync(WHOLE_WARP, delta, col_of(i))) * a.scale;
     }
     multiply_weights(d_v, p, d_out);
+    multiply_transposed(d_s, v, d_out);
+    UNROLL for (int i = 0; i < STEP / 2; ++i) {
+      d_s[i] = p[i] * (d_s[i] - __shfl_sync(WHOLE_WARP, delta, col_of(i))) * a.scale;
+    }
     multiply_weights(d_k, d_s, q);
   }
   text.write(g.d_qkv, text.key_head(kv), d_k, g.rope);

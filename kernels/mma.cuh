@@ -68,9 +68,15 @@ struct Tile {
 
  private:
   // The two orders in which the 8x8 quarters of a 16x16 square can go to the four registers.
-  DEVICE uint32_t down_first(int row, int col) const { return at(row + lane() % 16, col + lane() / 16 * 8); }
+  DEVICE uint32_t down_first(int row, int col) const { return within(row, col, lane() % 16, lane() / 16); }
   DEVICE uint32_t across_first(int row, int col) const {
-    return at(row + lane() % 8 + lane() / 16 * 8, col + lane() / 8 % 2 * 8);
+    return within(row, col, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+  }
+
+  // The permutation repeats every 8 rows and 64 columns. Leaving those steps out of it lets them fold into the
+  // instruction, so a whole tile needs only four address registers.
+  DEVICE uint32_t within(uint32_t top, uint32_t left, uint32_t row, uint32_t piece) const {
+    return at(row, left % 64 + piece * 8) + (top * COLS + left / 64 * 64) * 2;
   }
 
   template <bool TRANSPOSED>
