@@ -3,6 +3,8 @@
 //! Speed does not depend on the weights having been trained. A word is a token, and lengths are log-normal: short
 //! passages for English, and long ones for Indic.
 
+mod common;
+
 use std::borrow::Cow;
 use std::fs;
 use std::path::Path;
@@ -10,6 +12,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
+use common::{Shape, config};
 use half::bf16;
 use kern_train::backend::{Choice, Machine, has_card};
 use kern_train::model::{Config, GIB, Projection};
@@ -20,15 +23,6 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use safetensors::{Dtype, View};
 use serde_json::{Value, json};
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Shape {
-    /// tiny-aya, the paper's model
-    Aya,
-    Llama1b,
-    /// SmolLM2-135M
-    Smol,
-}
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Data {
@@ -52,18 +46,6 @@ struct Args {
     /// cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
-}
-
-fn config(shape: Shape) -> Value {
-    let (family, hidden, inner, layers, heads, kv_heads, vocabulary) = match shape {
-        Shape::Aya => ("cohere2", 2048, 11008, 36, 16, 4, 262_144),
-        Shape::Llama1b => ("llama", 2048, 8192, 16, 32, 8, 128_256),
-        Shape::Smol => ("llama", 576, 1536, 30, 9, 3, 49_152),
-    };
-    json!({
-        "model_type": family, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers,
-        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
-    })
 }
 
 /// A tensor that is drawn as it is written: ones for a norm, and small random values for a matrix.
