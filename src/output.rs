@@ -1,10 +1,10 @@
-//! An output file that appears whole or not at all.
+//! Outputs: a file that appears whole or not at all, and a folder that one job at a time may write in.
 
-use std::fs::File;
+use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
 
 use crate::error::problem;
@@ -16,6 +16,28 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let mut output = Output::create(path)?;
     output.write_all(contents.as_ref())?;
     output.finish()
+}
+
+/// Makes `folder`, or takes up one that already holds a `kind` of job, as its `index` file shows. The folder is locked
+/// while the returned file is open; that file also marks it as ours from the first moment.
+pub fn claim(folder: &Path, kind: &str, index: &str) -> Result<File> {
+    let (place, lock) = (folder.display(), folder.join(format!(".kern-train-{kind}.lock")));
+    let unwritable = |error| problem(format!("cannot write in {place}: {error}"), "choose another --out");
+    fs::create_dir_all(folder).map_err(unwritable)?;
+    let is_ours = lock.exists() || folder.join(index).exists() || folder.read_dir()?.next().is_none();
+    let cause = format!("{place} has files in it, and is not a {kind}");
+    ensure!(is_ours, problem(cause, "give --out a new or empty folder"));
+    let lock = File::create(lock).map_err(unwritable)?;
+    // Some network file systems have no locks at all, which must not stop a job.
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        bail!(problem(format!("another job is working in {place}"), "wait for it, or choose another --out"));
+    }
+    for entry in folder.read_dir()?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(TEMPORARY) && entry.path().is_file() {
+            fs::remove_file(entry.path()).map_err(unwritable)?;
+        }
+    }
+    Ok(lock)
 }
 
 /// Written under a temporary name, which `finish` renames. Dropped before that, it leaves nothing behind.
@@ -63,8 +85,6 @@ impl Write for Output {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]

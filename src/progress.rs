@@ -1,5 +1,6 @@
 //! Progress on stderr: a bar on a terminal, and a plain line now and then in a log file.
 
+use std::io::{Write, stderr};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
@@ -49,7 +50,8 @@ impl Progress {
             let show = |n: u64| if self.in_bytes { HumanBytes(n).to_string() } else { n.to_string() };
             let (done, total) = (show(self.bar.position()), show(self.bar.length().unwrap_or(0)));
             let left = HumanDuration(self.bar.eta());
-            eprintln!("{} {done}/{total}{}, {left} left", self.bar.prefix(), self.bar.message());
+            // Ctrl-C also ends a `tee` that reads this, and the checkpoint must still be saved.
+            let _ = writeln!(stderr(), "{} {done}/{total}{}, {left} left", self.bar.prefix(), self.bar.message());
         }
     }
 }

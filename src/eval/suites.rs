@@ -8,7 +8,7 @@ use super::scores::{SetName, SuiteScores, list};
 use super::search::{Retriever, score};
 use crate::data::{self, INDIC_SQUAD, LANGUAGES, Source, Task};
 use crate::error::problem;
-use crate::hub::{self, Kind, Repo};
+use crate::hub;
 
 /// In the order of the paper's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]
@@ -80,7 +80,7 @@ impl Suite {
     pub fn open(self, languages: &[String]) -> Result<Sets> {
         let mut sets = Sets { name: self.name(), tasks: Vec::new(), missing: Vec::new() };
         for (set, source) in self.sources(languages)? {
-            match open_set(&source) {
+            match data::task(&source) {
                 Ok(task) => sets.tasks.push(Task { name: set.task, ..task }),
                 Err(error) if hub::is_missing(&error) => {
                     eprintln!("warning: the hub lacks {}, so the means of {} are partial", source.path, sets.name);
@@ -91,14 +91,6 @@ impl Suite {
         }
         Ok(sets)
     }
-}
-
-fn open_set(source: &Source) -> Result<Task> {
-    // `data` takes a path that leads nowhere for a mistake. Here it means that the hub lacks a language.
-    if let Some(file) = source.path.strip_prefix(INDIC_SQUAD) {
-        Repo::open(Kind::Dataset, INDIC_SQUAD, None)?.file(&file[1..])?;
-    }
-    data::task(source)
 }
 
 /// Sets that are ready to be scored, any number of times, with no further download.

@@ -14,11 +14,13 @@ use crate::progress::Progress;
 
 /// Texts are tokenized this many at a time, while the device works on the ones before.
 const BLOCK: usize = 2048;
+/// The least memory holds the longest text and this many vectors.
+const FEW: usize = 8;
 
 pub struct Encoder {
     network: Network,
     tokenizer: Tokenizer,
-    /// For the vectors of one pass, and then for its activations.
+    /// Holds the vectors of up to `texts` texts, and then the activations of one pass over some of them.
     arena: Arena,
     texts: usize,
 }
@@ -32,16 +34,16 @@ impl Encoder {
             workspace.bytes(tokens, texts) + Arena::measure(|arena| arena.take::<f32>(texts, model.config.hidden))
         };
         let (weights, longest) = (Network::needs(model, rank), model.reading.max_tokens);
-        // The least also leaves room to compare a few vectors.
-        let least = weights.least.max(bytes(longest, 8));
-        Needs { least, most: least.max(bytes(longest.max(device.pass_tokens()), device.pass_tokens() / 8)), ..weights }
+        let least = weights.least.max(bytes(longest, FEW));
+        Needs { least, most: least.max(bytes(longest.max(device.pass_tokens()), BLOCK)), ..weights }
     }
 
     pub fn load(machine: &Machine, model: &Pretrained) -> Result<Self> {
         let device = &machine.device;
         let (tokenizer, needs) = (Tokenizer::new(model)?, Self::needs(device, model, model.adapter.rank));
         let bytes = needs.working_bytes(machine.budget())?;
-        let texts = if bytes < needs.most { 8 } else { device.pass_tokens() / 8 };
+        // Vectors get an eighth of whatever there is beyond the least.
+        let texts = (FEW + (bytes - needs.least) / 8 / (model.config.hidden * size_of::<f32>())).min(BLOCK);
         let arena = device.allocate(bytes)?;
         Ok(Self { network: Network::load(device, model, arena.clone())?, tokenizer, arena, texts })
     }

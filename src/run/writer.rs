@@ -1,6 +1,6 @@
 //! Writing to a run folder, which one job at a time may do.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -12,10 +12,9 @@ use super::{Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER};
 use crate::error::problem;
 use crate::model::tensors::{self, Tensors};
 use crate::model::{Adapter, Config, PEFT_PREFIX, Pretrained};
-use crate::output::{self, TEMPORARY};
+use crate::output;
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
-const LOCK: &str = ".kern-train.lock";
 
 /// The adapter's values and AdamW's two moments. Batches and rates follow from the step alone.
 pub struct Checkpoint {
@@ -36,26 +35,10 @@ impl Writer {
     /// Starts a run in `folder`, or takes up the one that is there if no stage that it has begun would change.
     /// `parent` is the run that `model` came from, if it did.
     pub fn open(folder: &Path, mut manifest: Manifest, model: &Pretrained, parent: Option<&Run>) -> Result<Self> {
-        let lock = lock(folder)?;
-        let mut begun = 0;
-        if let Some(old) = Run::find(folder)? {
-            let saved =
-                (1..=old.manifest.stages.len()).filter(|&number| old.stage_file(number, "safetensors").exists());
-            begun = saved.chain(position(folder)?.map(|position| position.stage)).max().unwrap_or(0);
-            // Stages after the one asked for have not been read this time.
-            for (new, old) in
-                manifest.stages.iter_mut().zip(&old.manifest.stages).filter(|(new, _)| new.drawn.is_empty())
-            {
-                new.drawn.clone_from(&old.drawn);
-            }
-            let differences = old.manifest.differences(&manifest, begun).join("\n  ");
-            let cause = format!("{} holds a run with other settings or data:\n  {differences}", folder.display());
-            let moved = old.manifest.base.revision.filter(|known| manifest.base.revision.as_ref() != Some(known));
-            let pin = moved.map_or(String::new(), |known| format!(" (with --set revision={known})"));
-            let fix =
-                format!("rerun it as it was{pin}, or choose another --out; to train it further, give it as --model");
-            ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
-        }
+        // Somebody else's `run.json` is refused before anything is written beside it.
+        Run::find(folder)?;
+        let lock = output::claim(folder, "run", MANIFEST)?;
+        let begun = Run::find(folder)?.map_or(Ok(0), |old| take_up(&old, &mut manifest))?;
         let path = folder.join(LOG);
         let log = File::options()
             .read(true)
@@ -93,9 +76,6 @@ impl Writer {
 
     /// Gets ready for stage `number`: returns its checkpoint if it has one, and cuts the log back to there.
     pub fn begin_stage(&mut self, number: usize, config: &Config) -> Result<Option<Checkpoint>> {
-        // Later stages are there only if the user has deleted this one, and they were built on that.
-        (number + 1..=self.run.manifest.stages.len())
-            .try_for_each(|later| remove(&self.run.stage_file(later, "safetensors")))?;
         let position = position(&self.run.folder)?.filter(|position| position.stage == number);
         let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + position.map_or(0, |at| at.step))?;
         self.log.set_len(kept.len() as u64)?;
@@ -169,25 +149,33 @@ impl Writer {
     }
 }
 
-/// Makes or takes over `folder`. Its lock file also marks it as ours from the first moment.
-fn lock(folder: &Path) -> Result<File> {
-    let place = folder.display();
-    fs::create_dir_all(folder)
-        .map_err(|error| problem(format!("cannot make {place}: {error}"), "choose another --out"))?;
-    let is_ours = [LOCK, MANIFEST].iter().any(|name| folder.join(name).exists());
-    let cause = format!("{place} has files in it, and is not a run");
-    ensure!(is_ours || folder.read_dir()?.next().is_none(), problem(cause, "give --out a new or empty folder"));
-    Run::find(folder)?;
-    let lock = File::create(folder.join(LOCK)).with_context(|| format!("cannot write in {place}"))?;
-    // Some network file systems have no locks at all, which must not stop a job.
-    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        bail!(problem(format!("another job is training in {place}"), "wait for it, or choose another --out"));
+/// Checks that `new` changes none of the stages that `old` has begun, and returns their number.
+fn take_up(old: &Run, new: &mut Manifest) -> Result<usize> {
+    let (folder, finished) = (&old.folder, old.finished());
+    let (checkpoint, saved) = (folder.join(CHECKPOINT), position(folder)?.map_or(0, |position| position.stage));
+    let later = (finished + 2..=old.manifest.stages.len()).map(|number| old.stage_file(number, "safetensors"));
+    if let Some(later) = later.chain((saved > finished + 1).then(|| checkpoint.clone())).find(|path| path.exists()) {
+        let missing = old.stage_file(finished + 1, "safetensors");
+        let cause = format!("{} is missing, and {} was trained on it", missing.display(), later.display());
+        bail!(problem(cause, "restore the first from a copy, or delete the second too and rerun"));
     }
-    for entry in folder.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(TEMPORARY))
-    {
-        remove(&entry.path())?;
+    // A job that was killed just as it finished a stage leaves that stage's checkpoint behind.
+    if saved <= finished {
+        remove(&checkpoint)?;
     }
-    Ok(lock)
+
+    // Stages after the one asked for have not been read this time.
+    for (new, old) in new.stages.iter_mut().zip(&old.manifest.stages).filter(|(new, _)| new.drawn.is_empty()) {
+        new.drawn.clone_from(&old.drawn);
+    }
+    let begun = finished.max(saved);
+    let differences = old.manifest.differences(new, begun).join("\n  ");
+    let cause = format!("{} holds a run with other settings or data:\n  {differences}", folder.display());
+    let moved = old.manifest.base.revision.as_ref().filter(|&known| new.base.revision.as_ref() != Some(known));
+    let pin = moved.map_or(String::new(), |known| format!(" (with --set revision={known})"));
+    let fix = format!("rerun it as it was{pin}, or choose another --out; to train it further, give it as --model");
+    ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
+    Ok(begun)
 }
 
 fn position(folder: &Path) -> Result<Option<Position>> {

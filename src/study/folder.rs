@@ -1,9 +1,9 @@
 //! A study's folder: a run for each recipe, the saved scores, and the report.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
@@ -16,28 +16,20 @@ use crate::output;
 
 pub(super) const SCORES: &str = "scores";
 pub(super) const RESULTS: &str = "study.json";
-const LOCK: &str = ".kern-train-study.lock";
 
 pub(super) struct Folder {
     pub path: PathBuf,
-    /// Held for as long as the study runs. It also marks the folder as ours from the first moment.
+    /// Held for as long as the study runs.
     _lock: File,
 }
 
 impl Folder {
     pub fn claim(path: &Path) -> Result<Self> {
-        let (place, lock) = (path.display(), path.join(LOCK));
-        let unwritable = |error| problem(format!("cannot write in {place}: {error}"), "choose another --out");
-        fs::create_dir_all(path).map_err(unwritable)?;
-        let is_ours = lock.exists() || path.read_dir()?.next().is_none();
-        let cause = format!("{place} has files in it, and is not a study");
-        ensure!(is_ours, problem(cause, "give --out a new or empty folder"));
-        let lock = File::create(lock).map_err(unwritable)?;
-        // Some network file systems have no locks at all, which must not stop a study.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            bail!(problem(format!("another study is running in {place}"), "wait for it, or choose another --out"));
-        }
-        fs::create_dir_all(path.join(SCORES)).map_err(unwritable)?;
+        // Somebody else's file of that name is refused before anything is written beside it.
+        let results = path.join(RESULTS);
+        results.exists().then(|| read::<Report>(&results)).transpose()?;
+        let lock = output::claim(path, "study", RESULTS)?;
+        fs::create_dir_all(path.join(SCORES)).with_context(|| path.display().to_string())?;
         Ok(Self { path: path.to_owned(), _lock: lock })
     }
 

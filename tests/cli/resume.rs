@@ -117,7 +117,7 @@ fn two_jobs_cannot_share_a_run_folder() {
     let world = World::with_model("mistral");
     let train = format!("{TRAIN} --steps 1000000000 --out run");
     let first = Job::start(&world, &train).after(&world, 0);
-    world.fails(&train, "another job is training in run");
+    world.fails(&train, "another job is working in run");
     assert!(first.stop(SIGINT).contains("which is saved"));
     assert!(world.log("run").iter().zip(1..).all(|(line, step)| line["step"] == step));
 }
@@ -159,4 +159,14 @@ fn a_damaged_checkpoint_is_named() {
         let stderr = Job::start(&world, &train).after(&world, world.log("run").len() + 9).stop(SIGKILL);
         assert!(stderr.contains("run/checkpoint.safetensors") && stderr.contains("fix: "), "{stderr}");
     }
+}
+
+#[test]
+fn a_checkpoint_that_outlives_its_stage_is_cleared() {
+    let world = World::with_model("mistral");
+    stopped_run(&world);
+    let (train, path) = (format!("{TRAIN} --out done"), world.path("done/checkpoint.safetensors"));
+    world.succeeds(&train);
+    fs::copy(world.path("run/checkpoint.safetensors"), &path).unwrap();
+    assert!(world.succeeds(&train).1.contains("already finished") && !path.exists());
 }

@@ -16,7 +16,7 @@ fn two_stages_log_every_step_and_learn() {
     let world = World::with_model("llama");
     assert_eq!(world.succeeds(TRAIN).0, "");
     let files = "\
-        .kern-train.lock metrics.jsonl run.json stage-1.queries stage-1.safetensors stage-2.queries stage-2.safetensors";
+        .kern-train-run.lock metrics.jsonl run.json stage-1.queries stage-1.safetensors stage-2.queries stage-2.safetensors";
     assert!(world.files("runs/two").keys().eq(files.split(' ')));
 
     let log = world.log("runs/two");
@@ -111,13 +111,14 @@ fn a_run_follows_a_model_and_data_that_have_moved() {
 }
 
 #[test]
-fn a_deleted_stage_is_trained_again_with_those_after_it() {
+fn a_stage_that_has_lost_the_one_before_it_is_neither_used_nor_deleted() {
     let world = World::with_model("mistral");
     let train = format!("{TRAIN} --out run");
     world.succeeds(&train);
     let whole = world.outcome("run");
     fs::remove_file(world.path("run/stage-1.safetensors")).unwrap();
-    world.fails(&format!("{train} --lr 0.5"), "lr was 0.01");
+    world.fails(&train, "run/stage-2.safetensors was trained on it");
+    fs::remove_file(world.path("run/stage-2.safetensors")).unwrap();
     world.succeeds(&train);
     assert!(world.outcome("run") == whole);
 }
@@ -132,7 +133,7 @@ fn no_command_takes_over_a_folder_that_it_did_not_make() {
     world.fails(&format!("{TRAIN} --out notes"), "notes has files in it, and is not a run");
     world.fails(&format!("{TRAIN} --out model"), "model has files in it");
     world.fails(&format!("{TRAIN} --out tool"), "has format 99, and this release reads format 1");
-    world.fails(&format!("{TRAIN} --out en.jsonl"), "cannot make en.jsonl");
+    world.fails(&format!("{TRAIN} --out en.jsonl"), "cannot write in en.jsonl");
     for out in ["notes", "run", "model", "en.jsonl"] {
         world.fails(&format!("export run --out {out}"), "already exists");
     }
