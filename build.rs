@@ -2,7 +2,7 @@
 //! The compiler is `$NVCC`, else the `nvcc` on the path; with neither, the binary is CPU-only.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
 /// Machine code runs as it is; the PTX beside it is for cards newer than these.
@@ -44,12 +44,21 @@ fn compile(nvcc: &str, out: &Path) -> String {
         let fatbin = out.join(format!("{name}.fatbin"));
         let targets: &[&str] = if name.ends_with("sm90") { &[SM_90] } else { &[SM_80, SM_90] };
         let mut command = Command::new(nvcc);
-        command.args(["-fatbin", "-std=c++17", "-O3"]).args(targets).arg(source).arg("-o").arg(&fatbin);
-        (name, fatbin, command.spawn().expect("nvcc starts"))
+        command
+            .args(["-fatbin", "-std=c++17", "-O3", "-Xptxas=--warn-on-spills"])
+            .args(targets)
+            .arg(source)
+            .arg("-o")
+            .arg(&fatbin);
+        (name, fatbin, command.stderr(Stdio::piped()).spawn().expect("nvcc starts"))
     };
     let jobs: Vec<_> = sources.iter().map(start).collect();
-    let entry = |(name, fatbin, mut job): (String, PathBuf, std::process::Child)| {
-        assert!(job.wait().expect("nvcc ends").success(), "nvcc failed on kernels/{name}.cu");
+    let entry = |(name, fatbin, job): (String, PathBuf, Child)| {
+        let output = job.wait_with_output().expect("nvcc ends");
+        let messages = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "nvcc failed on kernels/{name}.cu:\n{messages}");
+        // Spills and serialised wgmma show nowhere else.
+        messages.lines().for_each(|line| println!("cargo::warning=kernels/{name}.cu: {line}"));
         format!("({name:?}, include_bytes!({fatbin:?})), ")
     };
     jobs.into_iter().map(entry).collect()

@@ -73,7 +73,7 @@ DEVICE void multiply_tiles(const Terms& terms, const Epilogue& e, int consumer) 
     if (thread < PAIR) emptied.arrive_in(thread);
   };
   Ring<COLS> ring;
-  float sum[1][COLS / 2];
+  float sum[1][COLS / 2] = {};  // left undefined, CUDA 12 serialises the wgmmas
   for_each_tile<COLS>(e, [&](int top, int left) {
     top += consumer * BOX;
     prefetch_extra<COLS / 2>(e, top + thread / 2, left + thread % 2 * (COLS / 2));
