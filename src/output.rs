@@ -18,6 +18,29 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     output.finish()
 }
 
+/// The endings of the files that matter in a folder of data, a model or a run.
+const READ: [&str; 10] = ["json", "jsonl", "csv", "tsv", "xlsx", "parquet", "gz", "zip", "safetensors", "queries"];
+
+/// Refuses outputs that would replace an input, a file within one, or each other.
+pub fn check_apart<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>, inputs: &[&Path]) -> Result<()> {
+    let mut taken: Vec<PathBuf> = inputs.iter().filter_map(|input| input.canonicalize().ok()).collect();
+    for output in outputs {
+        let target = resolve(output)?;
+        // A folder that is read may well hold earlier results too, but those have other endings.
+        let is_read = target.exists() && target.extension().is_some_and(|ending| READ.iter().any(|it| ending == *it));
+        let clashes = |other: &PathBuf| target == *other || is_read && target.starts_with(other);
+        let cause = format!("{} is also a source or another output", output.display());
+        ensure!(!taken.iter().any(clashes), problem(cause, "write to another file"));
+        taken.push(target);
+    }
+    Ok(())
+}
+
+/// Where writing to `path` ends up. A link is followed, not replaced.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize().or_else(|_| std::path::absolute(path))
+}
+
 /// Makes `folder`, or takes up one that already holds a `kind` of job, as its `index` file shows. The folder is locked
 /// while the returned file is open; that file also marks it as ours from the first moment.
 pub fn claim(folder: &Path, kind: &str, index: &str) -> Result<File> {
@@ -51,8 +74,7 @@ impl Output {
     pub fn create(path: &Path) -> Result<Self> {
         let fix = "name a file in a folder that exists and that you can write to";
         ensure!(path.is_file() || !path.exists(), problem(format!("{} is not a plain file", path.display()), fix));
-        // A link is followed, not replaced.
-        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let target = resolve(path)?;
         // Unlike `tempfile_in`, this leaves the permissions to the umask.
         let file = tempfile::Builder::new()
             .prefix(TEMPORARY)

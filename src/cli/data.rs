@@ -1,15 +1,13 @@
 //! `kern-train data`: what training would read.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
 
 use crate::data::{self, Columns, Loaded, Options, Source};
-use crate::error::problem;
-use crate::output::Output;
+use crate::output::{self, Output};
 
 /// Shows the rows that each source gives, and writes them as training would read them
 #[derive(clap::Args)]
@@ -46,11 +44,8 @@ impl Args {
         for source in &mut self.sources {
             (source.samples, source.columns) = (self.samples, self.columns.clone().unwrap_or_default());
         }
-        if let Some(output) = self.triplets.as_ref().and_then(|path| path.canonicalize().ok()) {
-            let is_input =
-                self.sources.iter().any(|source| fs::canonicalize(&source.path).is_ok_and(|it| it == output));
-            ensure!(!is_input, problem(format!("{} is also a source", output.display()), "write to another file"));
-        }
+        let inputs: Vec<_> = self.sources.iter().map(|source| source.path.as_ref()).collect();
+        output::check_apart(&self.triplets, &inputs)?;
         let triplets = self.triplets.as_deref().map(Output::create).transpose()?;
         let options = Options { seed: self.seed, negatives: self.negatives, holdout: self.holdout };
         let loaded = data::load(&self.sources, &options)?;

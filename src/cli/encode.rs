@@ -2,11 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::common::ModelFlags;
 use crate::data::{self, Columns, npy};
+use crate::error::problem;
+use crate::eval::Bm25;
 use crate::model::Role;
+use crate::output;
 use crate::progress::Progress;
 
 /// Vectors are held in memory for this many texts at a time.
@@ -37,6 +40,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        output::check_apart([&self.out], &[&self.texts, self.model.as_ref()])?;
+        ensure!(self.model != Bm25::NAME, problem("bm25 has no vectors", "use it with `search` or `eval`"));
         let texts = data::texts(&self.texts, &self.columns.unwrap_or_default())?;
         let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
         let mut encoder = self.flags.load(&self.model)?;

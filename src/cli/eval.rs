@@ -7,10 +7,10 @@ use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 
 use super::common::ModelFlags;
-use crate::data::{self, Columns, Source, Task};
+use crate::data::{Columns, Source, Task};
 use crate::error::problem;
-use crate::eval::{self, Bm25, Rankings, Retriever, SetName, Sets, Suite, SuiteScores, distinct, list, trec};
-use crate::output::Output;
+use crate::eval::{self, Bm25, Rankings, Retriever, Sets, Suite, SuiteScores, distinct, list, trec};
+use crate::output::{self, Output};
 use crate::run::Run;
 
 const EXAMPLES: &str = "\
@@ -55,10 +55,17 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        let inputs: Vec<_> =
+            self.data.iter().map(|source| &source.path).chain([&self.model]).map(AsRef::as_ref).collect();
+        output::check_apart(self.trec_run.iter().chain(&self.trec_qrels), &inputs)?;
         let mut run = self.trec_run.as_deref().map(Output::create).transpose()?;
         let mut qrels = self.trec_qrels.as_deref().map(Output::create).transpose()?;
         let groups = self.open()?;
-        self.warn_of_trained_queries(&groups)?;
+        if let Some(trained) = Run::find(self.model.as_ref())? {
+            for sets in &groups {
+                sets.overlaps(&trained)?.iter().for_each(|overlap| eprintln!("warning: {overlap}"));
+            }
+        }
         let mut retriever = retriever(&self.model, &self.flags)?;
 
         let several = groups.iter().flat_map(|sets| &sets.tasks).count() > 1;
@@ -102,19 +109,6 @@ impl Args {
             bail!(problem(format!("--exclude-self: no set is called {unknown:?}"), format!("use {}", list(names))));
         }
         Ok(groups)
-    }
-
-    fn warn_of_trained_queries(&self, groups: &[Sets]) -> Result<()> {
-        let Some(run) = Run::find(self.model.as_ref())? else { return Ok(()) };
-        let trained = run.trained_queries()?;
-        for task in groups.iter().flat_map(|sets| &sets.tasks) {
-            let seen = task.queries.iter().filter(|query| trained.contains(&data::hash(&query.text))).count();
-            if seen > 0 {
-                let (set, all) = (SetName::of(task), task.queries.len());
-                eprintln!("warning: {seen} of the {all} questions of {set} were among the run's training rows");
-            }
-        }
-        Ok(())
     }
 }
 

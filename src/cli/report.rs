@@ -21,6 +21,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        output::check_apart([&self.out], &self.folders.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
         output::write(&self.out, Report::of_folders(&self.folders)?.html())
     }
 }

@@ -67,6 +67,11 @@ pub struct Loaded {
 
 /// Reads one stage's sources together. What cannot be used is counted, and reported on stderr.
 pub fn load(sources: &[Source], options: &Options) -> Result<Vec<Loaded>> {
+    load_beside(sources, &[], options)
+}
+
+/// Like `load`, and also keeps out what `others`, the sources of the other stages, hold back.
+pub fn load_beside(sources: &[Source], others: &[Source], options: &Options) -> Result<Vec<Loaded>> {
     let cause = format!("the holdout is {}", options.holdout);
     ensure!((0.0..1.0).contains(&options.holdout), problem(cause, "give a fraction from 0 to below 1, such as 0.1"));
     let open = |source| {
@@ -74,8 +79,14 @@ pub fn load(sources: &[Source], options: &Options) -> Result<Vec<Loaded>> {
         ensure!(samples != Some(0), problem(format!("{path}: samples is 0"), "ask for at least 1, or leave it out"));
         Examples::new(files::fetch(path, Purpose::Training)?, columns)
     };
-    let examples = sources.iter().map(open).collect::<Result<Vec<_>>>()?;
-    let holdouts = each(sources.len(), |at| Holdout::choose(&examples[at], options.holdout, options.seed))?;
+    let mut all: Vec<&Source> = sources.iter().collect();
+    for other in others.iter().filter(|_| options.holdout > 0.0) {
+        if !all.iter().any(|known| (&known.path, &known.columns) == (&other.path, &other.columns)) {
+            all.push(other);
+        }
+    }
+    let examples = all.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    let holdouts = each(examples.len(), |at| Holdout::choose(&examples[at], options.holdout, options.seed))?;
     let barred = Holdout::barred(&holdouts);
     let samples = each(sources.len(), |at| draw(&sources[at], &examples[at], &holdouts[at], &barred, options.seed))?;
     let contexts = each(sources.len(), |at| Context::gather(&examples[at], &samples[at].0))?;

@@ -27,7 +27,7 @@ use crate::error::problem;
 pub use columns::Columns;
 pub use files::{Purpose, download_size};
 pub use indic::{INDIC_SQUAD, LANGUAGES};
-pub use load::{Loaded, Options, Passage, Triplet, load};
+pub use load::{Loaded, Options, Passage, Triplet, load, load_beside};
 pub use tally::{Count, Tally};
 pub use task::{Corpus, Item, Task, task};
 pub use texts::{passages, texts};

@@ -1,6 +1,6 @@
 //! Dense retrieval: the cosine of a query's vector and a document's, in f32.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::metrics::Hit;
 use super::search::{BLOCK, Best, Retriever};
@@ -11,6 +11,8 @@ use crate::progress::Progress;
 
 /// Queries that meet a block of documents at a time. It bounds the matrix of scores.
 const QUERY_BLOCK: usize = 1024;
+/// A text's vectors from any device, or from PyTorch, are at least this close.
+const SAME: f32 = 0.998;
 
 impl Retriever for Encoder {
     fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
@@ -31,14 +33,23 @@ impl Retriever for Stored {
     fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
         let Self { encoder, vectors } = self;
         let npy::Reader { name, rows, width, .. } = &*vectors;
-        let fix = "write it again with `kern-train encode`, from this model and this corpus";
+        let fix = "write it again with `kern-train encode`, from this corpus and model, with the same --max-tokens and prompt";
         let cause = format!("{name} has {rows} vectors, but the corpus has {} texts", corpus.len());
         ensure!(*rows == corpus.len(), problem(cause, fix));
         let cause = format!("{name} has vectors of {width} numbers, but the model's have {}", encoder.dim());
         ensure!(*width == encoder.dim(), problem(cause, fix));
-        search(encoder, queries, corpus, depth, label, |_, items, progress| {
+        search(encoder, queries, corpus, depth, label, |encoder, items, progress| {
+            // Encoding the ends of each block again shows most mix-ups, at almost no cost.
+            let (stored, dim) = (vectors.read(items.len())?, encoder.dim());
+            for row in [0, items.len() - 1] {
+                let fresh = encoder.encode(&[&items[row].text], Role::Document, &mut Progress::new(label, 1))?;
+                let cosine: f32 = fresh.iter().zip(&stored[row * dim..]).map(|(a, b)| a * b).sum();
+                if cosine < SAME {
+                    bail!(problem(format!("{} does not hold this model's vectors of these texts", vectors.name), fix));
+                }
+            }
             progress.advance(items.len() as u64);
-            vectors.read(items.len())
+            Ok(stored)
         })
     }
 }

@@ -9,6 +9,7 @@ use super::search::{Retriever, score};
 use crate::data::{self, INDIC_SQUAD, LANGUAGES, Source, Task};
 use crate::error::problem;
 use crate::hub;
+use crate::run::Run;
 
 /// In the order of the paper's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]
@@ -112,6 +113,17 @@ impl Sets {
             Ok(task)
         };
         Ok(Self { name: name.into(), tasks: sources.iter().map(open).collect::<Result<_>>()?, missing: Vec::new() })
+    }
+
+    /// A sentence for each set that has questions which `run` trained on, so that its scores flatter the run.
+    pub fn overlaps(&self, run: &Run) -> Result<Vec<String>> {
+        let trained = run.trained_queries()?;
+        let sentence = |task: &Task| {
+            let seen = task.queries.iter().filter(|query| trained.contains(&data::hash(&query.text))).count();
+            let (set, all) = (SetName::of(task), task.queries.len());
+            (seen > 0).then(|| format!("{seen} of the {all} questions of {set} were among the run's training rows"))
+        };
+        Ok(self.tasks.iter().filter_map(sentence).collect())
     }
 
     pub fn score(&self, retriever: &mut dyn Retriever) -> Result<SuiteScores> {

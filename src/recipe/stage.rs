@@ -69,8 +69,11 @@ impl Stage {
         let fraction = || checked(&value, |x| (0.0..=1.0).contains(x), "a number from 0 to 1");
         match key {
             "name" => {
-                self.name =
-                    checked(&value, |name: &String| is_name(name), "letters, digits, - and _, and not a number")?
+                self.name = checked(
+                    &value,
+                    |name: &String| is_name(name),
+                    "a name with no space, dot or =, that is not a number",
+                )?
             }
             "data" => self.data = sources(value)?,
             "samples" => {

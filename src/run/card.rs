@@ -36,7 +36,7 @@ pub fn write(run: &Run, model: &Pretrained, form: Form) -> Result<String> {
     facts.extend(
         manifest.inherited.as_ref().map(|_| "training began from an earlier adapter, which is included".into()),
     );
-    let stages = manifest.stages[..run.finished()].iter().map(describe);
+    let stages = run.history().map(describe);
     let named = (!manifest.recipe.is_empty()).then(|| format!("recipe {}, ", json!(manifest.recipe)));
     let recipe = [format!("{}seed {}", named.unwrap_or_default(), manifest.seed)].into_iter().chain(stages);
     let scores = fs::read_to_string(run.folder.join(SCORES)).unwrap_or_else(|_| "None were taken in training.".into());

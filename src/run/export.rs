@@ -28,7 +28,7 @@ pub fn export(run: &Run, out: &Path, form: Form) -> Result<()> {
     let is_free = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_free, problem(format!("{} already exists", out.display()), "give --out a new or empty folder"));
     let model = run.model()?;
-    let target = out.canonicalize().or_else(|_| std::path::absolute(out))?;
+    let target = output::resolve(out)?;
     let parent = target.parent().unwrap_or(&target);
     let make = || fs::create_dir_all(parent).and_then(|()| tempfile::TempDir::with_prefix_in(TEMPORARY, parent));
     let draft =

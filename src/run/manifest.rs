@@ -20,6 +20,8 @@ pub struct Manifest {
     pub base: Base,
     /// The fingerprint of the adapter that the model came with, which is stored as stage 0.
     pub inherited: Option<String>,
+    /// The stages behind that adapter, if it came from a run.
+    pub earlier: Vec<StageRecord>,
     pub reading: Reading,
     pub seed: u64,
     pub holdout: f64,
@@ -57,12 +59,18 @@ impl Manifest {
     /// How `other` would change the first `stages` stages, a line for each setting.
     /// Models and data are compared by their content, so they may move.
     pub fn differences(&self, other: &Self, stages: usize) -> Vec<String> {
+        // Of another model, or of a recipe with fewer stages, that is all there is to say.
+        if self.inherited != other.inherited {
+            return vec!["--model has other adapters in it than the run began with".into()];
+        } else if other.stages.len() < stages {
+            return vec![format!("it has begun {stages} stages, and the recipe now has {}", other.stages.len())];
+        }
         let (old, new) = (self.identity(stages), other.identity(stages));
         let keys = BTreeSet::from_iter(old.keys().chain(new.keys()));
         let show = |of: &BTreeMap<String, Value>, key| {
             of.get(key).filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string)
         };
-        let changed = keys.into_iter().filter(|&key| old.get(key) != new.get(key));
+        let changed = keys.into_iter().filter(|&key| show(&old, key) != show(&new, key));
         changed.map(|key| format!("{key} was {} and is now {}", show(&old, key), show(&new, key))).collect()
     }
 
@@ -74,8 +82,7 @@ impl Manifest {
                 object.as_object().into_iter().flatten().filter(|(key, _)| *key != "data" && *key != "samples");
             all.extend(entries.map(|(key, value)| (format!("{prefix}{key}"), value.clone())));
         };
-        let [files, adapter] = [&self.base.fingerprint, &self.inherited].map(|print| print.as_deref().map(brief));
-        add("the model's ", json!({ "files": files, "adapter": adapter }));
+        add("the model's ", json!({ "files": self.base.fingerprint.as_deref().map(brief) }));
         add("", json!({ "seed": self.seed, "holdout": self.holdout }));
         add("", json!(self.reading));
         for (stage, n) in self.stages.iter().take(stages).zip(1..) {

@@ -56,6 +56,11 @@ impl Run {
         (1..=self.manifest.stages.len()).take_while(|&number| self.stage_file(number, "safetensors").is_file()).count()
     }
 
+    /// Every stage that the model has been through, those of earlier runs first.
+    pub fn history(&self) -> impl Iterator<Item = &StageRecord> {
+        self.manifest.earlier.iter().chain(&self.manifest.stages[..self.finished()])
+    }
+
     /// The base with all finished stages.
     pub fn model(&self) -> Result<Pretrained> {
         let (finished, planned, folder) = (self.finished(), self.manifest.stages.len(), self.folder.display());

@@ -173,7 +173,9 @@ fn take_up(old: &Run, new: &mut Manifest) -> Result<usize> {
     let cause = format!("{} holds a run with other settings or data:\n  {differences}", folder.display());
     let moved = old.manifest.base.revision.as_ref().filter(|&known| new.base.revision.as_ref() != Some(known));
     let pin = moved.map_or(String::new(), |known| format!(" (with --set revision={known})"));
-    let fix = format!("rerun it as it was{pin}, or choose another --out; to train it further, give it as --model");
+    let fix = format!(
+        "rerun it as it was{pin}, or choose another --out; to train it further, give it as --model with a new --out"
+    );
     ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
     Ok(begun)
 }

@@ -52,6 +52,16 @@ impl Experiment {
             eprintln!("row {} of {}, {}", report.rows.len() + 1, self.entries.len(), entry.name);
             let row = entry.finish(machine, ready, &folder, &runs, &groups);
             report.rows.push(row.with_context(|| format!("row {}", entry.name))?);
+            let run = match &entry.subject {
+                Subject::Trained(_) => Run::find(&folder.path.join(&entry.name))?,
+                Subject::Model(name) => Run::find(name.as_ref())?,
+                Subject::Base => None,
+            };
+            for (sets, _) in &groups {
+                for overlap in run.as_ref().map(|run| sets.overlaps(run)).transpose()?.unwrap_or_default() {
+                    report.description += &format!(" In row {}, {overlap}.", entry.name);
+                }
+            }
             folder.save(&report)?;
         }
         Ok(report)

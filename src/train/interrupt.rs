@@ -1,36 +1,60 @@
-//! While steps run, the first Ctrl-C or SIGTERM asks for a checkpoint. At any other time, or again, it ends the process.
+//! While steps run, Ctrl-C or SIGTERM asks for a checkpoint. At any other time, or again, it ends the process.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
-/// Whether a signal ends the process. Every signal sets it.
-static IS_FATAL: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+/// `timeout` and job schedulers signal a process and then its group. A repeat this soon is the same request.
+const ECHO: Duration = Duration::from_secs(1);
 
-pub struct Interrupt(&'static AtomicBool);
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    NoHandler,
+    Idle,
+    Catching,
+    Caught(Instant),
+}
+
+static STATE: Mutex<State> = Mutex::new(State::NoHandler);
+
+fn state() -> std::sync::MutexGuard<'static, State> {
+    STATE.lock().expect("nothing panics while it holds the lock")
+}
+
+pub struct Interrupt;
 
 impl Interrupt {
     pub fn catch() -> Result<Self> {
-        let is_new = IS_FATAL.get().is_none();
-        let is_fatal = IS_FATAL.get_or_init(Arc::default);
-        is_fatal.store(false, Ordering::SeqCst);
-        for signal in [SIGINT, SIGTERM].into_iter().filter(|_| is_new) {
-            flag::register_conditional_default(signal, is_fatal.clone())?;
-            flag::register(signal, is_fatal.clone())?;
+        if std::mem::replace(&mut *state(), State::Catching) == State::NoHandler {
+            let mut signals = Signals::new([SIGINT, SIGTERM])?;
+            std::thread::spawn(move || signals.forever().for_each(handle));
         }
-        Ok(Self(is_fatal))
+        Ok(Self)
     }
 
     pub fn happened(&self) -> bool {
-        self.0.load(Ordering::SeqCst)
+        matches!(*state(), State::Caught(_))
+    }
+}
+
+fn handle(signal: i32) {
+    let mut state = state();
+    match *state {
+        State::Catching => *state = State::Caught(Instant::now()),
+        State::Caught(first) if first.elapsed() < ECHO => {}
+        _ => drop(emulate_default_handler(signal)),
     }
 }
 
 impl Drop for Interrupt {
     fn drop(&mut self) {
-        self.0.store(true, Ordering::SeqCst);
+        let mut state = state();
+        if *state == State::Catching {
+            *state = State::Idle;
+        }
     }
 }

@@ -50,10 +50,9 @@ pub fn open_model(recipe: &Recipe) -> Result<Pretrained> {
 }
 
 pub fn load_data(recipe: &Recipe, stage: &Stage) -> Result<Vec<Loaded>> {
-    data::load(
-        &stage.sources(),
-        &data::Options { seed: recipe.seed, negatives: stage.negatives, holdout: recipe.holdout },
-    )
+    let options = data::Options { seed: recipe.seed, negatives: stage.negatives, holdout: recipe.holdout };
+    let all: Vec<_> = recipe.stages.iter().flat_map(Stage::sources).collect();
+    data::load_beside(&stage.sources(), &all, &options)
 }
 
 /// Refuses a recipe if one of its `stages`, or scoring the result, cannot fit.
@@ -97,17 +96,19 @@ impl Job {
             settings: stage.clone(),
             drawn: data.get(index).into_iter().flatten().map(drawn).collect(),
         };
+        let parent = Run::find(recipe.model.as_ref())?;
         let manifest = Manifest {
             format: FORMAT,
             recipe: recipe.name.clone(),
             base: model.base.clone(),
             inherited: model.adapter.fingerprint(),
+            earlier: parent.iter().flat_map(Run::history).cloned().collect(),
             reading: model.reading.clone(),
             seed: recipe.seed,
             holdout: recipe.holdout,
             stages: recipe.stages.iter().enumerate().map(record).collect(),
         };
-        Ok(Self { parent: Run::find(recipe.model.as_ref())?, model, tokenizer, manifest, stages, data, sets })
+        Ok(Self { parent, model, tokenizer, manifest, stages, data, sets })
     }
 
     /// Trains what `out` still lacks, and writes any scores before and after to `results`.
@@ -151,10 +152,15 @@ impl Job {
             }
             let rows: Vec<_> = record.drawn.iter().map(|drawn| format!("{} {}", drawn.rows, drawn.label)).collect();
             eprintln!("{place}: {} steps on {} rows", record.steps(), rows.join(" + "));
+            let rows = self.data[number - 1].iter().flat_map(|source| &source.rows);
+            if record.settings.batch == 1 && rows.into_iter().all(|row| row.negatives.is_empty()) {
+                eprintln!("warning: with a batch of 1 and no hard negatives, this stage has nothing to learn from");
+            }
             stage::train(machine, &mut writer, number, &self.tokenizer, &self.data[number - 1])?;
         }
 
-        if let Some(table) = self.score(machine, &writer.run, end, title(end))? {
+        if let Some(mut table) = self.score(machine, &writer.run, end, title(end))? {
+            table.extend(self.sets.overlaps(&writer.run)?.iter().map(|overlap| format!("note: {overlap}\n")));
             write!(results, "{table}")?;
             if end == writer.run.finished() {
                 writer.save_scores(&table)?;

@@ -117,7 +117,12 @@ impl Plan {
             bounds.push((bytes > 0).then(|| Count::at_most(source.samples)));
             here.data.extend((bytes == 0).then_some(source));
         }
-        let loaded = load_data(recipe, &here)?;
+        // Holding rows back reads the other stages' sources too.
+        let mut local = recipe.clone();
+        for stage in local.stages.iter_mut().filter(|_| recipe.holdout > 0.0) {
+            stage.data.retain(|source| matches!(data::download_size(source, Purpose::Training), Ok(0)));
+        }
+        let loaded = load_data(&local, &here)?;
         let mut read = loaded.iter().map(|source| Count(source.rows.len(), Known::Exactly));
         Ok(Rows { counts: bounds.into_iter().filter_map(|bound| bound.or_else(|| read.next())).collect(), loaded })
     }

@@ -90,13 +90,16 @@ pub fn train(
         }
         Ok(())
     })?;
-    drop((progress, interrupt));
+    drop(progress);
 
     // One epoch holds every row that the stage has seen.
     let seen = batches(0).flatten().take(sizes.iter().sum());
     let queries = seen.map(|(source, row)| data::hash(&sources[source].rows[row].query)).collect();
     let [adapter, ..] = trainer.state()?;
     writer.finish_stage(number, &model.config, &adapter, queries)?;
+    if interrupt.happened() {
+        bail!("stopped after stage {}, which is finished; the same command carries on", stage.name);
+    }
     if let Some(loss) = recent_loss {
         let seconds = start.elapsed().as_secs_f64();
         eprintln!(

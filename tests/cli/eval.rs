@@ -225,10 +225,13 @@ fn p04_search_gives_the_reference_cosines_with_or_without_stored_vectors() {
 
     let store = |rows, width, values| npy::write(&world.path("v.npy"), rows, width, [Ok(values)].into_iter()).unwrap();
     let search = format!("{search} --vectors v.npy");
-    // Reversed, to show that the file's vectors are the ones used.
-    let reversed: Vec<&[f32]> = positives.iter().rev().copied().collect();
-    store(24, 64, reversed.concat());
-    assert_cosines(&search, &reversed);
+    let mut shuffled: Vec<&[f32]> = positives.iter().rev().copied().collect();
+    store(24, 64, shuffled.concat());
+    world.fails(&search, "v.npy does not hold this model's vectors of these texts");
+    // With only the middle reversed, to show that the file's vectors are the ones used.
+    shuffled.swap(0, 23);
+    store(24, 64, shuffled.concat());
+    assert_cosines(&search, &shuffled);
     for (rows, width, value, cause) in [
         (23, 64, 0.0, "v.npy has 23 vectors, but the corpus has 24 texts"),
         (24, 32, 0.0, "v.npy has vectors of 32 numbers, but the model's have 64"),

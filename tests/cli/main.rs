@@ -10,6 +10,7 @@ mod mock_hub;
 mod models;
 mod paper_hub;
 mod resume;
+mod safeguards;
 mod study;
 mod train;
 mod world;

@@ -170,3 +170,11 @@ fn a_checkpoint_that_outlives_its_stage_is_cleared() {
     fs::copy(world.path("run/checkpoint.safetensors"), &path).unwrap();
     assert!(world.succeeds(&train).1.contains("already finished") && !path.exists());
 }
+
+#[test]
+fn a_signal_that_comes_twice_at_once_still_saves() {
+    let world = World::with_model("mistral");
+    let mut job = Job::start(&world, &format!("{TRAIN} --steps 1000000000 --out run")).after(&world, 1);
+    job.send(SIGINT);
+    assert!(job.stop(SIGTERM).contains("which is saved"));
+}

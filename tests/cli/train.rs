@@ -84,7 +84,11 @@ fn p06_a_rerun_that_differs_is_refused_with_the_difference() {
     }
     for (file, changed, difference) in [
         ("hi.jsonl", world.read("hi.jsonl").replacen("\"query\": \"", "\"query\": \"x", 1), "stage 2's rows of data"),
-        ("two.toml", RECIPE.rsplit_once("[[stage]]").unwrap().0.into(), "stage 2's name was \"mixed\""),
+        (
+            "two.toml",
+            RECIPE.rsplit_once("[[stage]]").unwrap().0.into(),
+            "it has begun 2 stages, and the recipe now has 1",
+        ),
         ("model/config.json", world.read("model/config.json").replace("10000.0", "500.0"), "the model's files"),
         ("model/tokenizer.json", world.read("model/tokenizer.json").replace("{1,3}", "{1,2}"), "the model's files"),
     ] {

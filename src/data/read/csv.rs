@@ -34,7 +34,10 @@ pub(super) fn read(input: &mut Input, usual: u8, sink: &mut Sink) -> Result<()> 
             continue;
         }
         let split = split(&record, raw, separator, header.width).with_context(|| format!("{file}:{first}"))?;
-        for (line, row) in (first..).zip(split).filter(|(_, row)| row.iter().any(|cell| !cell.trim().is_empty())) {
+        // In a table of one column, this is how an empty cell is told from a blank line.
+        let is_empty_cell = header.width == 1 && raw.starts_with(b"\"");
+        let is_row = |row: &[&str]| is_empty_cell || row.iter().any(|cell| !cell.trim().is_empty());
+        for (line, row) in (first..).zip(split).filter(|(_, row)| is_row(row)) {
             row.iter().for_each(|cell| scripts.see(line, cell));
             header.push(sink, line, |at| row.get(at).map_or(Cell::Empty, |cell| Cell::text(cell)))?;
         }
