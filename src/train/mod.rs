@@ -3,6 +3,7 @@
 mod batch;
 mod count;
 mod interrupt;
+mod meter;
 mod plan;
 mod sampler;
 mod stage;
@@ -12,7 +13,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::backend::Machine;
 use crate::data::{self, Loaded};
@@ -56,7 +57,7 @@ pub fn load_data(recipe: &Recipe, stage: &Stage) -> Result<Vec<Loaded>> {
 }
 
 /// Refuses a recipe if one of its `stages`, or scoring the result, cannot fit.
-pub fn check_memory(machine: &Machine, model: &Pretrained, stages: &[Stage]) -> Result<()> {
+fn check_memory(machine: &Machine, model: &Pretrained, stages: &[Stage]) -> Result<()> {
     let (mut all, mut rank) = (Vec::new(), model.adapter.rank);
     for stage in stages {
         let cause = format!("stage {} adapts nothing: this model has no gate projection", stage.name);
@@ -117,16 +118,9 @@ impl Job {
         let names: Vec<&str> = self.manifest.stages.iter().map(|stage| stage.settings.name.as_str()).collect();
         let (Range { start, end }, finished) = (self.stages.clone(), Run::find(out)?.map_or(0, |run| run.finished()));
         if finished < start {
-            let cause = format!(
-                "stage {} builds on stage {}, which is not finished in {}",
-                names[start],
-                names[finished],
-                out.display()
-            );
-            return Err(problem(
-                cause,
-                format!("run --stage {} first with the same --out, or leave --stage out", names[finished]),
-            ));
+            let (wanted, needed, out) = (names[start], names[finished], out.display());
+            let cause = format!("stage {wanted} builds on stage {needed}, which is not finished in {out}");
+            bail!(problem(cause, format!("run --stage {needed} first with the same --out, or leave --stage out")));
         }
         let mut writer = Writer::open(out, self.manifest.clone(), &self.model, self.parent.as_ref())?;
         let title =
@@ -134,31 +128,7 @@ impl Job {
         if let Some(table) = self.score(machine, &writer.run, start, title(start))? {
             writeln!(results, "{table}")?;
         }
-
-        'stages: for number in start + 1..=end {
-            let (record, place) = (
-                &self.manifest.stages[number - 1],
-                format!("stage {number} of {}, {}", names.len(), names[number - 1]),
-            );
-            if number <= writer.run.finished() {
-                eprintln!("{place}: already finished");
-                continue;
-            }
-            for other in others {
-                if writer.adopt(number, &self.model.config, other)? {
-                    eprintln!("{place}: the same as in {}, and copied from there", other.folder.display());
-                    continue 'stages;
-                }
-            }
-            let rows: Vec<_> = record.drawn.iter().map(|drawn| format!("{} {}", drawn.rows, drawn.label)).collect();
-            eprintln!("{place}: {} steps on {} rows", record.steps(), rows.join(" + "));
-            let rows = self.data[number - 1].iter().flat_map(|source| &source.rows);
-            if record.settings.batch == 1 && rows.into_iter().all(|row| row.negatives.is_empty()) {
-                eprintln!("warning: with a batch of 1 and no hard negatives, this stage has nothing to learn from");
-            }
-            stage::train(machine, &mut writer, number, &self.tokenizer, &self.data[number - 1])?;
-        }
-
+        (start + 1..=end).try_for_each(|number| self.complete_stage(machine, &mut writer, number, others))?;
         if let Some(mut table) = self.score(machine, &writer.run, end, title(end))? {
             table.extend(self.sets.overlaps(&writer.run)?.iter().map(|overlap| format!("note: {overlap}\n")));
             write!(results, "{table}")?;
@@ -167,6 +137,28 @@ impl Job {
             }
         }
         Ok(writer.run)
+    }
+
+    fn complete_stage(&self, machine: &Machine, writer: &mut Writer, number: usize, others: &[Run]) -> Result<()> {
+        let (record, sources) = (&self.manifest.stages[number - 1], &self.data[number - 1]);
+        let place = format!("stage {number} of {}, {}", self.manifest.stages.len(), record.settings.name);
+        if number <= writer.run.finished() {
+            eprintln!("{place}: already finished");
+            return Ok(());
+        }
+        for other in others {
+            if writer.adopt(number, &self.model.config, other)? {
+                eprintln!("{place}: the same as in {}, and copied from there", other.folder.display());
+                return Ok(());
+            }
+        }
+        let rows: Vec<_> = record.drawn.iter().map(|drawn| format!("{} {}", drawn.rows, drawn.label)).collect();
+        eprintln!("{place}: {} steps on {} rows", record.steps(), rows.join(" + "));
+        let has_negatives = sources.iter().flat_map(|source| &source.rows).any(|row| !row.negatives.is_empty());
+        if record.settings.batch == 1 && !has_negatives {
+            eprintln!("warning: with a batch of 1 and no hard negatives, this stage has nothing to learn from");
+        }
+        stage::train(machine, writer, number, &self.tokenizer, sources)
     }
 
     /// The table of scores for the run's first `stages` stages, if there is anything to score on.

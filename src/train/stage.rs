@@ -1,19 +1,17 @@
 //! One stage from its first step, or its checkpoint, to its finished adapter.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use serde_json::json;
 
 use super::batch::Batch;
 use super::interrupt::Interrupt;
+use super::meter::Meter;
 use super::sampler;
 use super::step::{self, Trainer};
 use crate::backend::Machine;
 use crate::data::{self, Loaded};
 use crate::model::{Adapter, Tokenizer, ahead};
-use crate::progress::Progress;
 use crate::run::{Checkpoint, Position, Writer};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(240);
@@ -50,34 +48,13 @@ pub fn train(
         let triplets: Vec<_> = rows.iter().map(|&(source, row)| &sources[source].rows[row]).collect();
         (step, Batch::new(tokenizer, &triplets), rows)
     });
-    let (mut progress, interrupt) = (Progress::new(&stage.name, steps as u64), Interrupt::catch()?);
-    progress.start_at(done as u64);
-    let (start, mut tokens_so_far, mut recent_loss) = (Instant::now(), 0, None);
-    let (mut last_step, mut last_save) = (start, start);
+    let (interrupt, mut meter, mut last_save) =
+        (Interrupt::catch()?, Meter::new(&stage.name, done, steps), Instant::now());
     ahead(prepared, |(step, batch, rows)| {
         let (batch, rate) = (batch?, step::rate(stage, step, steps));
         let outcome = trainer.step(&batch, step, rate).with_context(|| format!("stage {}", stage.name))?;
-        let mut by_label: BTreeMap<&str, Vec<f32>> = BTreeMap::new();
-        rows.iter()
-            .zip(&outcome.losses)
-            .for_each(|(row, &loss)| by_label.entry(&sources[row.0].label).or_default().push(loss));
-        let (loss, seconds) =
-            (mean(&outcome.losses), std::mem::replace(&mut last_step, Instant::now()).elapsed().as_secs_f64());
-        writer.log(&json!({
-            "stage": stage.name,
-            "step": step,
-            "loss": loss,
-            "tokens": batch.tokens(),
-            "seconds": seconds,
-            "lr": rate,
-            "gradient_norm": outcome.gradient_norm,
-            "languages": by_label.iter().map(|(label, losses)| (label, mean(losses))).collect::<BTreeMap<_, _>>(),
-        }))?;
-        tokens_so_far += batch.tokens();
-        let smoothed = *recent_loss.insert(0.8 * recent_loss.unwrap_or(loss) + 0.2 * loss);
-        progress
-            .note(&format!("loss {smoothed:.3}, {:.0} tokens/s", tokens_so_far as f64 / start.elapsed().as_secs_f64()));
-        progress.advance(1);
+        let labels: Vec<&str> = rows.iter().map(|&(source, _)| sources[source].label.as_str()).collect();
+        writer.log(&meter.record(step, rate, batch.tokens(), &labels, &outcome))?;
 
         let is_interrupted = interrupt.happened();
         if is_interrupted || last_save.elapsed() >= CHECKPOINT_INTERVAL {
@@ -90,7 +67,7 @@ pub fn train(
         }
         Ok(())
     })?;
-    drop(progress);
+    let summary = meter.finish();
 
     // One epoch holds every row that the stage has seen.
     let seen = batches(0).flatten().take(sizes.iter().sum());
@@ -100,16 +77,6 @@ pub fn train(
     if interrupt.happened() {
         bail!("stopped after stage {}, which is finished; the same command carries on", stage.name);
     }
-    if let Some(loss) = recent_loss {
-        let seconds = start.elapsed().as_secs_f64();
-        eprintln!(
-            "finished in {seconds:.1} s at {:.0} tokens/s, with a loss of {loss:.3}",
-            tokens_so_far as f64 / seconds
-        );
-    }
+    summary.iter().for_each(|summary| eprintln!("{summary}"));
     Ok(())
-}
-
-fn mean(values: &[f32]) -> f64 {
-    values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64
 }
