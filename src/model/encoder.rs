@@ -34,8 +34,8 @@ impl Encoder {
             workspace.bytes(tokens, texts) + Arena::measure(|arena| arena.take::<f32>(texts, model.config.hidden))
         };
         let (weights, longest) = (Network::needs(model, rank), model.reading.max_tokens);
-        let least = weights.least.max(bytes(longest, FEW));
-        Needs { least, most: least.max(bytes(longest.max(device.pass_tokens()), BLOCK)), ..weights }
+        let least = weights.least.max(bytes(longest.max(FEW), FEW));
+        Needs { least, most: least.max(bytes(longest.max(device.pass_tokens()).max(BLOCK), BLOCK)), ..weights }
     }
 
     pub fn load(machine: &Machine, model: &Pretrained) -> Result<Self> {

@@ -168,6 +168,7 @@ fn settings_at_their_limits_train() {
         ("d", "--batch 16384", true),
         ("e", "--set negatives=0", true),
         ("f", "--warmup 1 --steps 1", true),
+        ("short", "--max-tokens 2 --set eval=hi.jsonl", true),
         // A query whose only candidate is its positive has no loss.
         ("g", "--batch 1 --set negatives=0", false),
     ] {
