@@ -15,7 +15,7 @@ use anyhow::Result;
 use bytemuck::Pod;
 use half::bf16;
 
-pub use cpu::Number;
+pub use cpu::{Number, runs};
 pub use cuda::has_card;
 pub use matrix::{ALIGNMENT, Arena, Matrix};
 pub use operations::*;

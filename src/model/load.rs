@@ -13,7 +13,7 @@ use super::linear::Linear;
 use super::lora::Layout;
 use super::projection::{Fused, Projection, layer_path};
 use super::tensors::{Tensor, Tensors};
-use crate::backend::{Arena, Backend, Matrix, Norm, Number};
+use crate::backend::{Arena, Backend, Matrix, Norm, Number, runs};
 
 /// Weights pass through the host this many rows at a time.
 const ROWS: usize = 1024;
@@ -67,10 +67,6 @@ fn merge_scratch(layout: &Layout, arena: &mut Arena) -> [Matrix<f32>; 3] {
     let ((outputs, inputs), width) = (layout.fused.shape(layout.config), layout.width());
     [(width, inputs), (ROWS.min(outputs), width), (ROWS.min(outputs), inputs)]
         .map(|(rows, cols)| arena.take(rows, cols))
-}
-
-fn blocks(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..rows).step_by(ROWS).map(move |start| start..rows.min(start + ROWS))
 }
 
 /// Rows of `cols` values, each from the one of `parts`, and the row in it, that `origin` names.
@@ -131,7 +127,7 @@ impl Loader<'_> {
             if width == 0 {
                 let copy =
                     |rows: Range<usize>| device.write(&to.slice(rows.clone()), &collect(&parts, rows, inputs, origin));
-                return blocks(outputs).try_for_each(copy);
+                return runs(outputs, ROWS).into_iter().try_for_each(copy);
             }
             let mut flat = vec![0.0; layout.bounds().1];
             layout.pack(source.adapter, layer, &mut flat);
@@ -139,7 +135,7 @@ impl Loader<'_> {
             flat_b.iter_mut().for_each(|value| *value *= source.adapter.scale());
             let [a, b, weight] = merge_scratch(&layout, &mut source.scratch.clone());
             device.write(&a, &flat_a[..a.count()])?;
-            blocks(outputs).try_for_each(|rows| {
+            runs(outputs, ROWS).into_iter().try_for_each(|rows| {
                 let (b, weight) = (b.slice(0..rows.len()), weight.slice(0..rows.len()));
                 device.write(&b, &flat_b[rows.start * width..rows.end * width])?;
                 device.write(&weight, &collect(&parts, rows.clone(), inputs, origin))?;
@@ -207,7 +203,7 @@ impl Loader<'_> {
         let words = self.matrix((config.vocabulary, config.hidden), |source, to| {
             let name = if config.is_encoder() { "embeddings.word_embeddings.weight" } else { "embed_tokens.weight" };
             let table = [source.tensors.get(name, &[to.rows(), to.cols()])?];
-            blocks(to.rows()).try_for_each(|rows| {
+            runs(to.rows(), ROWS).into_iter().try_for_each(|rows| {
                 source.device.write(&to.slice(rows.clone()), &collect(&table, rows, to.cols(), |row| (0, row)))
             })
         })?;

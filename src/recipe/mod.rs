@@ -78,7 +78,7 @@ impl Recipe {
     }
 
     fn parse(file: &str, text: &str) -> Result<Self> {
-        let place = |offset: usize| format!("{file}:{}", text[..offset].matches('\n').count() + 1);
+        let place = |offset: usize| line_of(file, text, offset);
         let syntax = |error: toml::de::Error| {
             let line = place(error.span().map_or(0, |span| span.start));
             problem(format!("{line}: {}", error.message()), "correct the TOML there; text needs quotes")
@@ -173,6 +173,11 @@ impl Recipe {
         }
         Ok(())
     }
+}
+
+/// `FILE:LINE` for a byte of a TOML file's text.
+pub fn line_of(file: &str, text: &str, offset: usize) -> String {
+    format!("{file}:{}", text[..offset].matches('\n').count() + 1)
 }
 
 #[cfg(test)]

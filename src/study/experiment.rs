@@ -11,7 +11,7 @@ use crate::data::Source;
 use crate::error::problem;
 use crate::eval::{Bm25, Suite, distinct, list};
 use crate::model::Pretrained;
-use crate::recipe::Recipe;
+use crate::recipe::{Recipe, line_of};
 use crate::{run, train};
 
 const PAPER: &str = include_str!("../../recipes/paper.toml");
@@ -74,8 +74,8 @@ impl Experiment {
         let unreadable = |error| problem(format!("experiment {name}: {error}"), "give a TOML file, or paper");
         let text = if name == "paper" { PAPER.into() } else { std::fs::read_to_string(name).map_err(unreadable)? };
         let file: File = toml::from_str(&text).map_err(|error| {
-            let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
-            problem(format!("{name}:{line}: {}", error.message()), "correct the TOML there")
+            let line = line_of(name, &text, error.span().map_or(0, |span| span.start));
+            problem(format!("{line}: {}", error.message()), "correct the TOML there")
         })?;
         Self::resolve(Path::new(name), file).context(name.to_owned())
     }

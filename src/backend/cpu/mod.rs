@@ -15,7 +15,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use super::matrix::Memory;
 use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Rope, Update};
 use crate::error::problem;
-pub use numbers::Number;
+pub use numbers::{Number, runs};
 use numbers::{dot, rotate, scale, sum, update};
 
 pub struct Cpu;
