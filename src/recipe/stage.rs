@@ -29,6 +29,9 @@ pub struct Stage {
     pub rank: usize,
     /// Twice the rank if absent.
     pub alpha: Option<f64>,
+    /// The widths, besides the model's own, that vectors are trained to be cut to. Descending, and at most 8.
+    #[serde(default)]
+    pub matryoshka: Vec<usize>,
 }
 
 /// The paper's settings.
@@ -50,15 +53,16 @@ impl Default for Stage {
             targets: vec![Projection::Q, Projection::V],
             rank: 16,
             alpha: None,
+            matryoshka: Vec::new(),
         }
     }
 }
 
 impl Stage {
     #[rustfmt::skip]
-    pub const KEYS: [&str; 15] = [
+    pub const KEYS: [&str; 16] = [
         "name", "data", "samples", "negatives", "epochs", "steps", "batch", "lr", "warmup", "weight_decay", "clip",
-        "temperature", "targets", "rank", "alpha",
+        "temperature", "targets", "rank", "alpha", "matryoshka",
     ];
 
     pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
@@ -92,6 +96,7 @@ impl Stage {
             "targets" => self.targets = targets(value)?,
             "rank" => self.rank = count(1, 256)?,
             "alpha" => self.alpha = Some(positive()?),
+            "matryoshka" => self.matryoshka = widths(value)?,
             _ => bail!(unknown_key(key, &Self::KEYS)),
         }
         Ok(())
@@ -143,6 +148,14 @@ fn targets(value: Value) -> Result<Vec<Projection>> {
     let wanted = "\"all\", or a list of q, k, v, o, gate, up and down";
     let chosen: Vec<Projection> = checked(&names, |list: &Vec<_>| !list.is_empty(), wanted)?;
     Ok(Projection::ALL.into_iter().filter(|target| chosen.contains(target)).collect())
+}
+
+fn widths(value: Value) -> Result<Vec<usize>> {
+    let is_valid = |widths: &Vec<usize>| widths.len() <= 8 && !widths.contains(&0);
+    let mut widths = checked(&one_or_many(value).into(), is_valid, "up to 8 widths from 1 up, as in [256, 128]")?;
+    widths.sort_unstable_by(|a, b| b.cmp(a));
+    widths.dedup();
+    Ok(widths)
 }
 
 /// One source or a list, each a table or `"[LANG=]PATH"`. `builtin:indic-squad` stands for a source per language.
