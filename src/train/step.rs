@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::batch::Batch;
 use crate::backend::{Arena, Device, Loss, Matrix, Update};
 use crate::error::problem;
-use crate::model::{Adapter, Config, Needs, Network, Pretrained, Trainable, Workspace};
+use crate::model::{Adapter, Config, Needs, Network, Pretrained, Tokens, Trainable, Workspace};
 use crate::recipe::Stage;
 
 /// All that a step holds for the whole batch, however its texts are split.
@@ -125,6 +125,20 @@ impl Trainer {
             network.backward(trainable, forward(run, true)?, &whole.d_vectors.slice(run.clone()))?;
         }
         Ok(whole)
+    }
+
+    /// A unit row for each text, with the adapter as it is now. It takes no more memory than a step, and changes nothing.
+    pub fn vectors(&self, texts: &[Tokens]) -> Result<Vec<f32>> {
+        let (network, trainable, mut all) = (&self.network, Some(&self.trainable), Vec::new());
+        for texts in texts.chunks(self.stage.batch * (2 + self.stage.negatives)) {
+            let mut arena = self.arena.clone();
+            let vectors = arena.take(texts.len(), network.config.hidden);
+            for run in network.workspace(trainable, false).split(texts, arena.free(), network.device.pass_tokens()) {
+                network.forward(trainable, &arena, &texts[run.clone()], vectors.slice(run), false)?;
+            }
+            all.extend(network.device.read(&vectors)?);
+        }
+        Ok(all)
     }
 
     /// The adapter's values and AdamW's two moments.
