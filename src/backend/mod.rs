@@ -16,7 +16,7 @@ use bytemuck::Pod;
 use half::bf16;
 
 pub use cpu::{Number, runs};
-pub use cuda::has_card;
+pub use cuda::{has_card, versions};
 pub use matrix::{ALIGNMENT, Arena, Matrix};
 pub use operations::*;
 

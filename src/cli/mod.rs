@@ -2,6 +2,7 @@
 
 mod common;
 mod data;
+mod doctor;
 mod encode;
 mod eval;
 mod experiment;
@@ -11,8 +12,11 @@ mod score;
 mod search;
 mod train;
 
+use std::io::{Write, stdout};
+
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 /// Turns a language model into a multilingual dense retriever.
 #[derive(Parser)]
@@ -26,7 +30,13 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Prints a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(kern-train completions bash)    # put this in ~/.bashrc")]
+    Completions {
+        shell: Shell,
+    },
     Data(data::Args),
+    Doctor(doctor::Args),
     Encode(encode::Args),
     Eval(eval::Args),
     Experiment(Box<experiment::Args>),
@@ -39,7 +49,14 @@ enum Command {
 impl Cli {
     pub fn run(self) -> Result<()> {
         match self.command {
+            Some(Command::Completions { shell }) => {
+                // The generator panics if it cannot write, as to a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "kern-train", &mut script);
+                Ok(stdout().write_all(&script)?)
+            }
             Some(Command::Data(args)) => args.run(),
+            Some(Command::Doctor(args)) => args.run(),
             Some(Command::Encode(args)) => args.run(),
             Some(Command::Eval(args)) => args.run(),
             Some(Command::Experiment(args)) => args.run(),

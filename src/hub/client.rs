@@ -139,6 +139,19 @@ impl Client {
         })
     }
 
+    /// Where the token is and whether the hub takes it, for people.
+    pub fn token_state(&self) -> Result<String> {
+        let Some(Token { source, .. }) = &self.settings.token else {
+            return Ok(format!("none; for gated models such as tiny-aya, {SET_TOKEN}"));
+        };
+        if self.settings.offline {
+            return Ok(format!("in {source}, and not checked in offline mode"));
+        }
+        let response = self.send(&Method::GET, &format!("{}/api/whoami-v2", self.settings.endpoint), 0)?;
+        let verdict = if response.status() == 404 { "this mirror cannot check it" } else { "the hub accepts it" };
+        Ok(format!("in {source}, and {verdict}"))
+    }
+
     fn bad_token(&self) -> Error {
         let source = self.settings.token.as_ref().map_or("HF_TOKEN", |token| &token.source);
         problem(format!("the token in {source} is not valid"), format!("remove it, or {SET_TOKEN}"))

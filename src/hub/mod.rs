@@ -20,6 +20,10 @@ pub use client::Client;
 use remote::Remote;
 pub use settings::Settings;
 
+/// The client that the environment describes.
+pub static CLIENT: LazyLock<Arc<Client>> =
+    LazyLock::new(|| Arc::new(Client::new(Settings::from_variables(|name| std::env::var(name).ok()))));
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Model,
@@ -52,8 +56,6 @@ pub struct Repo {
 impl Repo {
     /// Opens the folder `name` if there is one, or else that hub repository at `revision` (by default `main`).
     pub fn open(kind: Kind, name: &str, revision: Option<&str>) -> Result<Repo> {
-        static CLIENT: LazyLock<Arc<Client>> =
-            LazyLock::new(|| Arc::new(Client::new(Settings::from_variables(|name| std::env::var(name).ok()))));
         Self::open_with(&CLIENT, kind, name, revision)
     }
 

@@ -13,6 +13,7 @@ mod lora;
 mod network;
 mod pretrained;
 mod projection;
+pub mod random;
 mod reading;
 pub mod tensors;
 mod tokenizer;

@@ -8,6 +8,7 @@ mod plan;
 mod sampler;
 mod stage;
 mod step;
+pub mod trial;
 
 use std::io::Write;
 use std::ops::Range;

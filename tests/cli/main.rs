@@ -3,12 +3,14 @@
 mod data_files;
 mod data_rows;
 mod data_support;
+mod doctor;
 mod eval;
 mod export;
 mod hub;
 mod mock_hub;
 mod models;
 mod paper_hub;
+mod released;
 mod resume;
 mod safeguards;
 mod study;

@@ -227,6 +227,9 @@ impl State {
         if token.as_deref().is_some_and(|token| token != TOKEN && token != OTHER_TOKEN) {
             return Reply::new(401, "").with("X-Error-Message", "Invalid credentials in Authorization header");
         }
+        if target == "/api/whoami-v2" {
+            return Reply::new(if token.is_some() { 200 } else { 401 }, "{}");
+        }
         if let Some((old, new)) = self.renamed.iter().find(|(old, _)| target.contains(*old)) {
             return Reply::new(307, "moved").with("Location", target.replacen(old, new, 1));
         }

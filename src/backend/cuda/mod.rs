@@ -14,8 +14,8 @@ use indicatif::HumanBytes;
 use super::matrix::Memory;
 use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Rope, SPAN, Update};
 use crate::error::problem;
-pub use module::has_card;
 use module::{Kernel, Module, launch, pointer, view};
+pub use module::{has_card, versions};
 use product::{PARTIAL_TILE, PARTIAL_TILES, Products};
 
 /// The rows that a block of the norm kernels takes, and the side of a tile of the f32 products.

@@ -32,6 +32,25 @@ pub fn has_card() -> bool {
     }
 }
 
+/// The CUDA version that the driver supports, such as 12040; 0 without a driver.
+fn driver_version() -> i32 {
+    let mut version = 0;
+    if has_driver() {
+        // SAFETY: the call writes one integer.
+        let _ = unsafe { sys::cuDriverGetVersion(&mut version) };
+    }
+    version
+}
+
+/// The driver and this binary's kernels, for people.
+pub fn versions() -> [String; 2] {
+    let driver = match driver_version() {
+        0 => "no NVIDIA driver".into(),
+        version => format!("supports CUDA {}.{}", version / 1000, version % 1000 / 10),
+    };
+    [driver, if NVCC_RELEASE == 0 { "CPU only".into() } else { format!("with kernels from CUDA {NVCC_RELEASE}") }]
+}
+
 /// Refuses a card that these kernels cannot run on. `driver` is the CUDA version it supports, such as 12040.
 fn check(nvcc_release: i32, driver: i32, (major, minor): (i32, i32)) -> Result<()> {
     let supported = format!("the NVIDIA driver supports CUDA {}.{}", driver / 1000, driver % 1000 / 10);
@@ -59,10 +78,7 @@ pub fn open_context(ordinal: usize) -> Result<Arc<CudaContext>> {
     let context = CudaContext::new(ordinal).map_err(|error| {
         problem(format!("card {ordinal} cannot be opened: {error}"), format!("check it with nvidia-smi, {OR_CPU}"))
     })?;
-    let mut driver = 0;
-    // SAFETY: the call writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
-    check(NVCC_RELEASE, driver, context.compute_capability()?)?;
+    check(NVCC_RELEASE, driver_version(), context.compute_capability()?)?;
     Ok(context)
 }
 
