@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::data::{self, Columns, Loaded, Options, Source};
+use crate::data::{self, Columns, Loaded, Options, Source, Triplet};
 use crate::output::{self, Output};
 
 /// Shows the rows that each source gives, and writes them as training would read them
@@ -50,7 +50,7 @@ impl Args {
         let options = Options { seed: self.seed, negatives: self.negatives, holdout: self.holdout };
         let loaded = data::load(&self.sources, &options)?;
         if let Some(file) = triplets {
-            write_triplets(file, &loaded)?;
+            write_triplets(file, loaded.iter().flat_map(|source| &source.rows))?;
         }
         let mut out = io::stdout().lock();
         if !self.json {
@@ -74,8 +74,8 @@ impl Args {
     }
 }
 
-fn write_triplets(mut file: Output, loaded: &[Loaded]) -> Result<()> {
-    for row in loaded.iter().flat_map(|source| &source.rows) {
+pub(super) fn write_triplets<'a>(mut file: Output, rows: impl IntoIterator<Item = &'a Triplet>) -> Result<()> {
+    for row in rows {
         let negatives: Vec<&str> = row.negatives.iter().map(|passage| &*passage.text).collect();
         writeln!(file, "{}", json!({"query": row.query, "positive": row.positive.text, "negatives": negatives}))?;
     }

@@ -7,6 +7,7 @@ mod encode;
 mod eval;
 mod experiment;
 mod export;
+mod mine;
 mod report;
 mod score;
 mod search;
@@ -41,6 +42,7 @@ enum Command {
     Eval(eval::Args),
     Experiment(Box<experiment::Args>),
     Export(export::Args),
+    Mine(mine::Args),
     Report(report::Args),
     Score(score::Args),
     Search(search::Args),
@@ -61,6 +63,7 @@ impl Cli {
             Some(Command::Eval(args)) => args.run(),
             Some(Command::Experiment(args)) => args.run(),
             Some(Command::Export(args)) => args.run(),
+            Some(Command::Mine(args)) => args.run(),
             Some(Command::Report(args)) => args.run(),
             Some(Command::Score(args)) => args.run(),
             Some(Command::Search(args)) => args.run(),

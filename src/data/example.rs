@@ -42,6 +42,8 @@ pub(super) struct Example {
     pub id: Option<String>,
     /// Names the article that the first positive is a paragraph of, without its case and punctuation.
     pub title: Option<String>,
+    /// The bytes of the first positive up to where it first holds a whole answer, if the row has one apart from it.
+    pub answer_end: Option<usize>,
     /// Why the row cannot be used.
     pub flaw: Option<String>,
     /// What is wrong with a passage that was left out of a list.
@@ -79,7 +81,14 @@ impl Example {
         };
         let (query, id) = (query.unwrap_or_default(), record.word(Field::Id).map(str::to_owned));
         let title = record.word(Field::Title).map(plain).filter(|title| !title.is_empty());
-        Self { query, positives, negatives, id, title, flaw, skipped, lists_negatives: has(Field::Negative) }
+        let answers = record.all(Field::Answer).chain(record.all(Field::Answers));
+        let passage = positives.first().filter(|_| matches!(target, Field::Positive | Field::Context));
+        let end = |cell: &Cell| match cell {
+            Cell::Text(answer) | Cell::Literal(answer) => Some(passage?.find(answer)? + answer.len()),
+            Cell::Empty | Cell::Other(_) => None,
+        };
+        let (answer_end, lists_negatives) = (answers.filter_map(end).min(), has(Field::Negative));
+        Self { query, positives, negatives, id, title, answer_end, flaw, skipped, lists_negatives }
     }
 }
 

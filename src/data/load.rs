@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::example::{self, Example, Examples};
 use super::files::{self, Purpose};
 use super::holdout::Holdout;
-use super::related::{Links, Meanings, Runs};
+use super::related::{Links, Meanings, Runs, link};
 use super::sample::Draw;
 use super::task::Questions;
 use super::{Source, Tally, Task, hash, seeded_hash};
@@ -38,6 +38,21 @@ pub struct Triplet {
     pub answers: Arc<[u64]>,
 }
 
+impl Triplet {
+    pub fn passages(&self) -> impl Iterator<Item = &Passage> {
+        [&self.positive].into_iter().chain(&self.negatives)
+    }
+}
+
+/// What the check-up needs to know of a row, and training does not.
+#[derive(Clone, Copy, Debug)]
+pub struct Detail {
+    /// The bytes of the positive up to where it first holds a whole answer.
+    pub answer_end: Option<usize>,
+    /// Equal for a question and its translations.
+    pub link: Option<u64>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub seed: u64,
@@ -53,6 +68,8 @@ pub struct Loaded {
     pub label: String,
     /// In the order of the files.
     pub rows: Vec<Triplet>,
+    /// For each of `rows`.
+    pub details: Vec<Detail>,
     pub held_out: Option<Task>,
     /// The SHA-256 of `rows`.
     pub fingerprint: String,
@@ -94,6 +111,9 @@ pub fn load_beside(sources: &[Source], others: &[Source], options: &Options) -> 
     let meanings = Meanings::new(contexts.iter().map(|context| &context.links));
     let stage = Stage { options, answers: answers(&contexts, &meanings), meanings, barred };
     let finish = |(((rows, mut loaded), examples), context): (((Vec<Drawn>, Loaded), _), _)| {
+        loaded
+            .details
+            .extend(rows.iter().map(|Drawn { row, .. }| Detail { answer_end: row.answer_end, link: link(row) }));
         let shards: Vec<&[Drawn]> = rows.chunk_by(|a, b| a.shard == b.shard).collect();
         for (triplets, skipped) in each(shards.len(), |at| stage.triplets(shards[at], examples, context))? {
             loaded.rows.extend(triplets);
@@ -259,9 +279,9 @@ impl Stage<'_> {
 fn fingerprint(rows: &[Triplet]) -> String {
     let mut digest = Sha256::new();
     for row in rows {
-        let passages = || [&row.positive].into_iter().chain(&row.negatives);
         let counts = [hash(&row.query), row.negatives.len() as u64, row.answers.len() as u64];
-        let numbers = counts.into_iter().chain(passages().flat_map(|passage| [hash(&passage.text), passage.meaning]));
+        let numbers =
+            counts.into_iter().chain(row.passages().flat_map(|passage| [hash(&passage.text), passage.meaning]));
         numbers.chain(row.answers.iter().copied()).for_each(|number| digest.update(number.to_le_bytes()));
     }
     digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect()

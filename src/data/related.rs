@@ -14,10 +14,14 @@ const NEAR: f64 = 0.6;
 
 /// What a question has in common with its translations: its id, if no unrelated file would use the same.
 /// A short id such as `17` or `q17` counts only together with the title.
-fn link(row: &Example) -> Option<u64> {
+pub(super) fn link(row: &Example) -> Option<u64> {
     let id = row.id.as_deref()?;
-    let is_unique = id.bytes().filter(|&byte| byte.is_ascii_hexdigit() && byte != b'0').count() >= UNIQUE_DIGITS;
-    if is_unique { Some(hash(id)) } else { Some(seeded_hash(hash(row.title.as_deref()?), id.as_bytes())) }
+    link_of_id(id).or_else(|| Some(seeded_hash(hash(row.title.as_deref()?), id.as_bytes())))
+}
+
+/// The link of a question whose id is enough by itself.
+pub fn link_of_id(id: &str) -> Option<u64> {
+    (id.bytes().filter(|&byte| byte.is_ascii_hexdigit() && byte != b'0').count() >= UNIQUE_DIGITS).then(|| hash(id))
 }
 
 /// The passage that each question of one source is about.
@@ -65,7 +69,7 @@ impl Meanings {
 }
 
 /// The distinct runs of a text's letters and digits, sorted.
-pub(super) struct Runs(Vec<u64>);
+pub struct Runs(Vec<u64>);
 
 impl Runs {
     pub fn new(text: &str) -> Self {
@@ -80,7 +84,12 @@ impl Runs {
     }
 
     pub fn is_near(&self, other: &Self) -> bool {
+        self.shares(other, NEAR)
+    }
+
+    /// Whether this `fraction` of the shorter text's runs are in both.
+    pub fn shares(&self, other: &Self, fraction: f64) -> bool {
         let shared = self.0.iter().filter(|run| other.0.binary_search(run).is_ok()).count();
-        shared as f64 >= NEAR * self.0.len().min(other.0.len()) as f64
+        shared as f64 >= fraction * self.0.len().min(other.0.len()) as f64
     }
 }

@@ -9,7 +9,7 @@ use super::example::{self, Example, Examples};
 use super::files::{self, Purpose, Set};
 use super::read::DataFile;
 use super::sample::Draw;
-use super::{Columns, Source, Tally, beir, hash};
+use super::{Columns, Source, Tally, Triplet, beir, hash};
 use crate::error::problem;
 
 /// Every model is scored on the same draw of questions.
@@ -51,6 +51,39 @@ impl From<Vec<Item>> for Corpus {
 }
 
 impl Corpus {
+    /// The rows' distinct positives and negatives.
+    pub fn of_rows(rows: &[Triplet]) -> Self {
+        Self::of_passages(passages_of(rows))
+    }
+
+    /// Every passage that training could read from `source`. Those of its `rows` are not held twice.
+    pub fn of_source(source: &Source, rows: &[Triplet]) -> Result<Self> {
+        let examples = match files::fetch(&source.path, Purpose::Training)? {
+            Set::Beir { corpus: files, .. } => {
+                let mut len = 0;
+                beir::each_document(&files, &source.columns, |_| {
+                    len += 1;
+                    Ok(())
+                })?;
+                return Ok(Self(Store::Files { files, columns: source.columns.clone(), len }));
+            }
+            set => Examples::new(set, &source.columns)?,
+        };
+        let mut passages = passages_of(rows);
+        for shard in 0..examples.shards.len() {
+            examples.read(shard, None, |_, row| {
+                for text in row.positives.into_iter().chain(row.negatives) {
+                    passages.entry(hash(&text)).or_insert(text);
+                }
+            })?;
+        }
+        Ok(Self::of_passages(passages))
+    }
+
+    fn of_passages(by_hash: BTreeMap<u64, Arc<str>>) -> Self {
+        Self(Store::Memory(by_hash.into_iter().map(|(hash, text)| Item { id: passage_id(hash), text }).collect()))
+    }
+
     pub fn len(&self) -> usize {
         match &self.0 {
             Store::Memory(items) => items.len(),
@@ -75,6 +108,14 @@ impl Corpus {
         })?;
         if block.is_empty() { Ok(()) } else { each(&block) }
     }
+}
+
+fn passage_id(hash: u64) -> String {
+    format!("p{hash:016x}")
+}
+
+fn passages_of(rows: &[Triplet]) -> BTreeMap<u64, Arc<str>> {
+    rows.iter().flat_map(Triplet::passages).map(|passage| (hash(&passage.text), passage.text.clone())).collect()
 }
 
 /// Reads a BEIR set, or a question-answer or triplet file as retrieval over its own distinct passages.
@@ -156,7 +197,6 @@ impl Questions {
                 owners.entry(id).or_insert(Some(query)).take_if(|owner| *owner != &**query);
             }
         }
-        let passage_id = |hash: u64| format!("p{hash:016x}");
         let (mut queries, mut judgements) = (BTreeMap::new(), Judgements::new());
         for (id, query, positives) in &self.rows {
             let own = id.clone().filter(|id| owners.get(id.as_str()).is_some_and(Option::is_some));
@@ -164,10 +204,8 @@ impl Questions {
             judgements.entry(id.clone()).or_default().extend(positives.iter().map(|&hash| (passage_id(hash), 1)));
             queries.insert(id, query.clone());
         }
-        let corpus: Vec<Item> =
-            self.passages.into_iter().map(|(hash, text)| Item { id: passage_id(hash), text }).collect();
         let queries = queries.into_iter().map(|(id, text)| Item { id, text }).collect();
         let (name, language) = (source.name().to_owned(), source.language.clone());
-        Task { name, language, queries, corpus: corpus.into(), judgements }
+        Task { name, language, queries, corpus: Corpus::of_passages(self.passages), judgements }
     }
 }

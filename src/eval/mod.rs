@@ -1,8 +1,9 @@
-//! Evaluation: exact search, trec_eval's metrics, and the suites.
+//! Evaluation: exact search, trec_eval's metrics, the suites, and mining.
 
 mod bm25;
 mod dense;
 mod metrics;
+mod mine;
 mod scores;
 mod search;
 mod suites;
@@ -12,6 +13,7 @@ pub mod trec;
 pub use bm25::Bm25;
 pub use dense::Stored;
 pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
+pub use mine::{Mining, Ranks};
 #[cfg(test)]
 pub(crate) use scores::tests as testing;
 pub use scores::{Mean, Scores, SetName, SuiteScores, distinct, list};

@@ -7,6 +7,7 @@ mod doctor;
 mod eval;
 mod export;
 mod hub;
+mod mine;
 mod mock_hub;
 mod models;
 mod paper_hub;
