@@ -23,6 +23,8 @@ pub struct Matrix<T> {
     offset: usize,
     rows: usize,
     cols: usize,
+    /// Whether `Backend::pack` has reordered the values.
+    pub(super) packed: bool,
     element: PhantomData<T>,
 }
 
@@ -63,7 +65,7 @@ impl<T: Pod> Matrix<T> {
     pub(super) fn as_bytes(&self) -> Matrix<u8> {
         let bytes = self.count() * size_of::<T>();
         let (memory, offset) = (self.memory.clone(), self.offset);
-        Matrix { memory, offset, rows: 1, cols: bytes, element: PhantomData }
+        Matrix { memory, offset, rows: 1, cols: bytes, packed: self.packed, element: PhantomData }
     }
 
     /// Where the first value lies, on the host or on a card.
@@ -101,7 +103,7 @@ impl Arena {
         let offset = self.used;
         self.used += (rows * cols * size_of::<T>()).next_multiple_of(ALIGNMENT);
         assert!(self.used <= self.capacity, "{rows}x{cols} more values than planned in {} bytes", self.capacity);
-        Matrix { memory: self.memory.clone(), offset, rows, cols, element: PhantomData }
+        Matrix { memory: self.memory.clone(), offset, rows, cols, packed: false, element: PhantomData }
     }
 
     pub fn free(&self) -> usize {

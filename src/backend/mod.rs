@@ -53,6 +53,8 @@ pub trait Backend: Send + Sync {
     /// In place, on a gradient that `attend_backward` has turned back.
     fn normalise_heads_backward(&self, d: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm, rope: &Rope) -> Result<()>;
 
+    /// May reorder a finished frozen weight in place. From then on only `multiply` reads it, whole, as a `Term::w`.
+    fn pack(&self, _weight: &mut Matrix<bf16>) {}
     fn multiply(&self, product: &Product) -> Result<()>;
     /// `gradient += xᵀ y`
     fn accumulate_outer(&self, gradient: &Matrix<f32>, x: &Matrix<bf16>, y: &Matrix<bf16>) -> Result<()>;
@@ -148,7 +150,7 @@ impl Choice {
         Ok(match self {
             Self::Cuda(ordinal) => Arc::new(cuda::Cuda::open(ordinal)?),
             Self::Auto if has_card() => Arc::new(cuda::Cuda::open(0)?),
-            Self::Auto | Self::Cpu => Arc::new(cpu::Cpu),
+            Self::Auto | Self::Cpu => Arc::new(cpu::Cpu::default()),
         })
     }
 }

@@ -120,7 +120,7 @@ impl Loader<'_> {
     fn linear(&mut self, layer: usize, fused: Fused) -> Result<Linear> {
         let (config, (outputs, inputs)) = (self.config, fused.shape(self.config));
         let origin = |row| fused.origin(config, row);
-        let weight = self.matrix((outputs, inputs), |source, to| {
+        let mut weight = self.matrix((outputs, inputs), |source, to| {
             let (parts, device) = (source.parts(config, layer, fused, "weight")?, source.device);
             let layout = Layout { config, fused, targets: &source.adapter.targets(), rank: source.adapter.rank };
             let width = layout.width();
@@ -142,6 +142,7 @@ impl Loader<'_> {
                 device.merge(&to.slice(rows), &weight, &b, &a)
             })
         })?;
+        self.source.inspect(|source| source.device.pack(&mut weight));
         let fill_bias = |source: &Source, to: &Matrix<f32>| {
             source.device.write(to, &collect(&source.parts(config, layer, fused, "bias")?, 0..outputs, 1, origin))
         };

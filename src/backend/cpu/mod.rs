@@ -1,8 +1,16 @@
 //! The CPU backend, and the twin that each kernel is tested against. The operations on single rows are here.
 
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod dense;
+mod engine;
 mod numbers;
+#[cfg(any(target_arch = "x86_64", test))]
+mod pairs;
 mod product;
+#[cfg(test)]
+mod tests;
 mod training;
 
 use anyhow::Result;
@@ -16,9 +24,17 @@ use super::matrix::Memory;
 use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Rope, Update};
 use crate::error::problem;
 pub use numbers::{Number, runs};
-use numbers::{dot, rotate, scale, sum, update};
+use numbers::{dot, map, rotate, scale, sum, update};
 
-pub struct Cpu;
+pub struct Cpu {
+    engine: Box<dyn engine::Engine>,
+}
+
+impl Default for Cpu {
+    fn default() -> Self {
+        Self { engine: engine::fastest() }
+    }
+}
 
 fn for_each_row(rows: usize, work: impl Fn(usize) + Send + Sync) -> Result<()> {
     (0..rows).into_par_iter().with_min_len(16).for_each(work);
@@ -27,7 +43,7 @@ fn for_each_row(rows: usize, work: impl Fn(usize) + Send + Sync) -> Result<()> {
 
 fn subtract_mean(values: &mut [f32]) {
     let mean = sum(values) / values.len() as f32;
-    values.iter_mut().for_each(|value| *value -= mean);
+    map(values, move |value| value - mean);
 }
 
 /// Brings `x` to unit mean square, and returns the factor that did so.
@@ -47,7 +63,7 @@ fn standardise_backward(gradient: &mut [f32], x: &mut [f32], norm: &Norm) {
     if norm.centred {
         subtract_mean(gradient);
     }
-    update(gradient, x, |gradient, x| factor * (gradient - x * along));
+    update(gradient, x, move |gradient, x| factor * (gradient - x * along));
 }
 
 fn pooled_rows(pool: &Pool, text: usize) -> std::ops::Range<usize> {
@@ -56,7 +72,7 @@ fn pooled_rows(pool: &Pool, text: usize) -> std::ops::Range<usize> {
 
 impl Backend for Cpu {
     fn name(&self) -> String {
-        format!("the CPU with {} threads", rayon::current_num_threads())
+        format!("the CPU with {} threads and {}", rayon::current_num_threads(), self.engine.name())
     }
 
     /// Half of the machine's memory unless told otherwise, which leaves the rest to its owner.
@@ -166,18 +182,22 @@ impl Backend for Cpu {
         })
     }
 
+    fn pack(&self, weight: &mut Matrix<bf16>) {
+        self.engine.pack(weight);
+    }
+
     fn multiply(&self, product: &Product) -> Result<()> {
-        product::multiply(product);
+        product::multiply(&*self.engine, product);
         Ok(())
     }
 
     fn accumulate_outer(&self, gradient: &Matrix<f32>, x: &Matrix<bf16>, y: &Matrix<bf16>) -> Result<()> {
-        product::accumulate_outer(gradient, x, y);
+        product::accumulate_outer(&*self.engine, gradient, x, y);
         Ok(())
     }
 
     fn attend(&self, attention: &Attention) -> Result<()> {
-        attention::forward(attention);
+        attention::forward(&*self.engine, attention);
         Ok(())
     }
 
@@ -189,7 +209,7 @@ impl Backend for Cpu {
         _deltas: &Matrix<f32>,
         rope: Option<&Rope>,
     ) -> Result<()> {
-        attention::backward(attention, d_qkv, d_out, rope);
+        attention::backward(&*self.engine, attention, d_qkv, d_out, rope);
         Ok(())
     }
 

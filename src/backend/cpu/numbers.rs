@@ -1,11 +1,40 @@
 //! Arithmetic on rows of f32, written without branches or calls so that the compiler vectorises it.
+//!
+//! Each loop is compiled for several instruction sets. None fuses or reorders operations, so all give the same bits.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 use half::bf16;
 
+use super::dense::Dense;
 use crate::backend::{Matrix, Rope};
+
+/// Sums and maxima are taken in this many interleaved parts, which fill the widest vector register.
+pub const LANES: usize = 16;
+
+/// Runs `work` on the processor's widest vectors. That reaches only what is inlined into it.
+#[inline(always)]
+pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512bw,avx512vl")]
+        fn avx512<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: each runs only where its instructions are found.
+        if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+            return unsafe { avx512(work) };
+        } else if is_x86_feature_detected!("avx2") {
+            return unsafe { avx2(work) };
+        }
+    }
+    work()
+}
 
 /// What a matrix can hold that the operations compute on as f32.
 pub trait Number: Pod + Send + Sync {
@@ -14,20 +43,24 @@ pub trait Number: Pod + Send + Sync {
 }
 
 impl Number for f32 {
+    #[inline(always)]
     fn widen(self) -> f32 {
         self
     }
 
+    #[inline(always)]
     fn round(value: f32) -> Self {
         value
     }
 }
 
 impl Number for bf16 {
+    #[inline(always)]
     fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 
+    #[inline(always)]
     fn round(value: f32) -> Self {
         let bits = value.to_bits();
         let nearest_even = if value.is_nan() { u32::MAX } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
@@ -35,30 +68,34 @@ impl Number for bf16 {
     }
 }
 
-/// Values move in and out by copy, so no reference into a matrix outlives a call.
 /// Threads of one operation write to different places, and never to where another reads.
 impl<T: Pod> Matrix<T> {
     fn place(&self, row: usize, col: usize, count: usize) -> *mut T {
         assert!(row < self.rows() && col + count <= self.cols(), "{count} at {row},{col} of {:?}", self.shape());
+        assert!(!self.packed, "only products read a packed weight");
         (self.address(true) as *mut T).wrapping_add(row * self.cols() + col)
     }
 
-    pub(super) fn load_with<U>(&self, row: usize, col: usize, to: &mut [U], convert: impl Fn(T) -> U) {
-        // SAFETY: `place` checks the bounds; host memory is aligned and starts as zeros.
-        let from = unsafe { std::slice::from_raw_parts(self.place(row, col, to.len()), to.len()) };
-        to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
+    /// The whole of a matrix that the operation does not write.
+    pub(super) fn view(&self) -> Dense<'_, T> {
+        // SAFETY: a matrix lies within its memory, which is aligned and starts as zeros.
+        let values = unsafe { std::slice::from_raw_parts(self.address(true) as *const T, self.count()) };
+        Dense { packed: self.packed, ..Dense::new(values, self.cols()) }
     }
 
-    pub(super) fn store_with<U: Copy>(&self, row: usize, col: usize, from: &[U], convert: impl Fn(U) -> T) {
+    pub(super) fn load_with<U>(&self, row: usize, col: usize, to: &mut [U], with: impl Fn(T) -> U) {
+        // SAFETY: as above, and `place` checks the bounds.
+        convert(to, unsafe { std::slice::from_raw_parts(self.place(row, col, to.len()), to.len()) }, with);
+    }
+
+    pub(super) fn store_with<U: Copy>(&self, row: usize, col: usize, from: &[U], with: impl Fn(U) -> T) {
         // SAFETY: as above, and this thread alone touches these values.
-        let to = unsafe { std::slice::from_raw_parts_mut(self.place(row, col, from.len()), from.len()) };
-        to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
+        convert(unsafe { std::slice::from_raw_parts_mut(self.place(row, col, from.len()), from.len()) }, from, with);
     }
 
     pub(super) fn get(&self, row: usize, col: usize) -> T {
-        let mut value = [T::zeroed()];
-        self.load_with(row, col, &mut value, |value| value);
-        value[0]
+        // SAFETY: as above.
+        unsafe { *self.place(row, col, 1) }
     }
 }
 
@@ -71,15 +108,10 @@ impl<T: Number> Matrix<T> {
         self.store_with(row, col, from, T::round);
     }
 
-    /// Makes `to` a dense copy of part of the matrix.
-    pub(super) fn load_block(&self, rows: Range<usize>, cols: Range<usize>, to: &mut Vec<f32>) {
-        to.resize(rows.len() * cols.len(), 0.0);
-        to.chunks_mut(cols.len()).zip(rows).for_each(|(to, row)| self.load(row, cols.start, to));
-    }
-
+    /// A dense copy of part of the matrix.
     pub(super) fn block(&self, rows: Range<usize>, cols: Range<usize>) -> Vec<f32> {
-        let mut block = Vec::new();
-        self.load_block(rows, cols, &mut block);
+        let mut block = vec![0.0; rows.len() * cols.len()];
+        block.chunks_mut(cols.len()).zip(rows).for_each(|(to, row)| self.load(row, cols.start, to));
         block
     }
 
@@ -93,34 +125,78 @@ pub fn runs(count: usize, size: usize) -> Vec<Range<usize>> {
     (0..count).step_by(size).map(|start| start..count.min(start + size)).collect()
 }
 
+/// Calls `visit` on the values of `to` and `from` side by side, as far as both go.
+fn zip<T, U: Copy>(to: &mut [T], from: &[U], visit: impl Fn(&mut T, U)) {
+    vectorised(
+        #[inline(always)]
+        move || {
+            for (to, &from) in to.iter_mut().zip(from) {
+                visit(to, from);
+            }
+        },
+    );
+}
+
+pub fn convert<T, U: Copy>(to: &mut [T], from: &[U], with: impl Fn(U) -> T) {
+    zip(to, from, move |to, from| *to = with(from));
+}
+
+pub fn converted<T: Pod>(from: &[f32], with: impl Fn(f32) -> T) -> Vec<T> {
+    let mut to = bytemuck::zeroed_vec(from.len());
+    convert(&mut to, from, with);
+    to
+}
+
 /// Sets `to[i] = combine(to[i], from[i])`.
 pub fn update(to: &mut [f32], from: &[f32], combine: impl Fn(f32, f32) -> f32) {
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = combine(*to, from));
+    zip(to, from, move |to, from| *to = combine(*to, from));
+}
+
+pub fn map(values: &mut [f32], with: impl Fn(f32) -> f32) {
+    zip(values, &vec![(); values.len()], move |value, ()| *value = with(*value));
 }
 
 pub fn scale(values: &mut [f32], by: f32) {
-    values.iter_mut().for_each(|value| *value *= by);
+    map(values, move |value| value * by);
 }
 
-/// Sums `term(a[i], b[i])` in eight interleaved parts, which fit a vector register.
-fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let mut parts = [0.0; 8];
-    for (a, b) in a.iter().zip(b) {
-        parts = std::array::from_fn(|i| parts[i] + term(a[i], b[i]));
+/// Joins `start` and every `term(a[i], b[i])`.
+fn reduce<T: Number>(
+    [a, b]: [&[T]; 2],
+    start: f32,
+    term: impl Fn(f32, f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut parts = vectorised(
+        #[inline(always)]
+        || {
+            let mut parts = [start; LANES];
+            for (a, b) in a.iter().zip(b) {
+                for i in 0..LANES {
+                    parts[i] = join(parts[i], term(a[i].widen(), b[i].widen()));
+                }
+            }
+            parts
+        },
+    );
+    for half in [LANES / 2, LANES / 4] {
+        (0..half).for_each(|i| parts[i] = join(parts[i], parts[i + half]));
     }
-    parts.into_iter().chain(a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b))).sum()
+    let rest = a_rest.iter().zip(b_rest).map(|(a, b)| term(a.widen(), b.widen()));
+    parts[..LANES / 4].iter().copied().chain(rest).fold(start, &join)
 }
 
-pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    sum_pairs(a, b, |a, b| a * b)
+pub fn dot<T: Number>(a: &[T], b: &[T]) -> f32 {
+    reduce([a, b], 0.0, |a, b| a * b, |a, b| a + b)
 }
 
 pub fn sum(values: &[f32]) -> f32 {
-    sum_pairs(values, values, |value, _| value)
+    reduce([values; 2], 0.0, |value, _| value, |a, b| a + b)
 }
 
 /// `e^x` to within two units in the last place; zero below -87, and finite above 88.
+#[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // Adding this rounds to an integer, and leaves that integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
@@ -133,15 +209,18 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power }
 }
 
+#[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+#[inline(always)]
 pub fn normal_density(x: f32) -> f32 {
     0.398_942_3 * exp(-0.5 * x * x)
 }
 
 /// Abramowitz and Stegun's formula 26.2.17, whose error is below 1e-7.
+#[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
     let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
     let terms = [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53];
@@ -151,8 +230,8 @@ pub fn normal_cdf(x: f32) -> f32 {
 
 /// Replaces logits by their softmax, and returns the log of its denominator.
 pub fn softmax(logits: &mut [f32]) -> f32 {
-    let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    logits.iter_mut().for_each(|logit| *logit = exp(*logit - peak));
+    let peak = reduce([&*logits; 2], f32::NEG_INFINITY, |logit, _| logit, |a, b| if a > b { a } else { b });
+    map(logits, move |logit| exp(logit - peak));
     let total = sum(logits);
     scale(logits, total.recip());
     peak + total.ln()
@@ -160,53 +239,15 @@ pub fn softmax(logits: &mut [f32]) -> f32 {
 
 /// Turns the values of token `row` from column `col` on; `sign` is 1 forward and -1 backward.
 pub fn rotate(values: &mut [f32], rope: &Rope, row: usize, col: usize, sign: f32) {
-    let angles = rope.table.row(rope.positions.get(row, 0) as usize);
+    let angles = rope.table.view().line(rope.positions.get(row, 0) as usize).as_chunks::<2>().0;
     let turning = rope.columns.saturating_sub(col).min(values.len());
-    let angles = angles.as_chunks::<2>().0.iter().cycle().skip(col % angles.len() / 2);
-    for ([x, y], [cos, sin]) in values[..turning].as_chunks_mut::<2>().0.iter_mut().zip(angles) {
-        (*x, *y) = (*x * cos - *y * sign * sin, *y * cos + *x * sign * sin);
-    }
-}
-
-/// Dense f32 values seen as a matrix, or as its transpose.
-#[derive(Clone, Copy)]
-pub struct Dense<'a> {
-    values: &'a [f32],
-    shape: [usize; 2],
-    strides: [isize; 2],
-}
-
-impl<'a> Dense<'a> {
-    pub fn new(values: &'a [f32], cols: usize) -> Self {
-        Self { values, shape: [values.len() / cols, cols], strides: [cols as isize, 1] }
-    }
-
-    pub fn transposed(mut self) -> Self {
-        self.shape.reverse();
-        self.strides.reverse();
-        self
-    }
-
-    /// `out += self · right`, on this thread.
-    pub fn multiply_into(self, right: Dense, out: &mut [f32]) {
-        let ([rows, depth], cols) = (self.shape, right.shape[1]);
-        assert_eq!((right.shape[0], out.len()), (depth, rows * cols));
-        let (a, b, c) = (self.values.as_ptr(), right.values.as_ptr(), out.as_mut_ptr());
-        let ([a_down, a_across], [b_down, b_across]) = (self.strides, right.strides);
-        // SAFETY: the shapes and strides stay within the three slices.
-        #[rustfmt::skip]
-        unsafe {
-            gemm::gemm(
-                rows, cols, depth, c, 1, cols as isize, true, a, a_across, a_down, b, b_across, b_down,
-                1.0, 1.0, false, false, false, gemm::Parallelism::None,
-            )
-        };
-    }
-
-    pub fn multiply(self, right: Dense) -> Vec<f32> {
-        let mut out = vec![0.0; self.shape[0] * right.shape[1]];
-        self.multiply_into(right, &mut out);
-        out
+    let (mut pairs, mut first) = (values[..turning].as_chunks_mut::<2>().0, col / 2 % angles.len());
+    while !pairs.is_empty() {
+        let (head, rest) = pairs.split_at_mut(pairs.len().min(angles.len() - first));
+        zip(head, &angles[first..], move |[x, y], [cos, sin]| {
+            (*x, *y) = (*x * cos - *y * sign * sin, *y * cos + *x * sign * sin);
+        });
+        (pairs, first) = (rest, 0);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::numbers::{Dense, dot, runs, scale, softmax};
+use super::dense::Dense;
+use super::numbers::{dot, runs, scale, softmax};
 use crate::backend::{Loss, Matrix, Parameters, Update};
 
 /// Scores are held for this many queries at a time.
