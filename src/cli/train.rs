@@ -22,7 +22,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct Args {
-    /// quickstart, a1 to a5, or a TOML file. The flags below override it in every stage
+    /// quickstart, a1 to a5, a5-adaptive, e5, or a TOML file. The flags below override it in every stage
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<String>,
     /// Run only this stage, on the finished earlier ones in --out
@@ -70,7 +70,7 @@ pub struct Settings {
     /// The share of a stage over which the rate rises [default: 0.1]
     #[arg(long, value_name = "FRACTION")]
     warmup: Option<f64>,
-    /// Keep this share of the articles back, and score them before and after
+    /// Keep this share of the articles back, to validate on and to score before and after
     #[arg(long, value_name = "FRACTION")]
     holdout: Option<f64>,
     /// Decides the rows drawn, their order and the adapters' start [default: 42]

@@ -1,7 +1,9 @@
 //! Recipes: TOML in, checked values out. A file's lines and the command's flags all go through `Recipe::set`.
 
+mod sampling;
 mod stage;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,16 +15,19 @@ use toml::{Spanned, Value};
 use crate::data::Source;
 use crate::error::problem;
 use crate::model::Overrides;
+pub use sampling::Sampling;
 pub use stage::Stage;
 use stage::{checked, sources, unknown_key};
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 8] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("a1", include_str!("../../recipes/a1.toml")),
     ("a2", include_str!("../../recipes/a2.toml")),
     ("a3", include_str!("../../recipes/a3.toml")),
     ("a4", include_str!("../../recipes/a4.toml")),
     ("a5", include_str!("../../recipes/a5.toml")),
+    ("a5-adaptive", include_str!("../../recipes/a5-adaptive.toml")),
+    ("e5", include_str!("../../recipes/e5.toml")),
 ];
 
 #[derive(Clone, PartialEq, Debug)]
@@ -171,6 +176,35 @@ impl Recipe {
             );
             ensure!(self.stage(name)? == index, problem(format!("two stages are called {name}"), "rename one"));
         }
+        self.stages.iter().try_for_each(|stage| {
+            self.check_validation(stage).and(self.check_weights(stage)).with_context(|| format!("stage {}", stage.name))
+        })
+    }
+
+    fn check_validation(&self, stage: &Stage) -> Result<()> {
+        let needs = [
+            (stage.sampling == Sampling::Adaptive, "adaptive sampling"),
+            (stage.keep_best, "keep_best"),
+            (stage.validate_every.is_some_and(|every| every > 0), "validate_every"),
+        ];
+        let Some((_, need)) = needs.into_iter().find(|&(is_set, _)| is_set) else { return Ok(()) };
+        ensure!(self.holdout > 0.0, problem(format!("{need} needs held-out rows"), "pass --holdout, as in 0.05"));
+        let cause = format!("{need} needs validation, and validate_every is 0");
+        ensure!(stage.validate_every != Some(0), problem(cause, "leave one of them out"));
+        Ok(())
+    }
+
+    /// Weights at the top of a recipe may name the languages of other stages.
+    fn check_weights(&self, stage: &Stage) -> Result<()> {
+        let Sampling::Weights(weights) = &stage.sampling else { return Ok(()) };
+        let known = BTreeSet::from_iter(self.stages.iter().flat_map(|stage| &stage.data).map(Source::label));
+        if let Some(unknown) = weights.keys().find(|language| !known.contains(language.as_str())) {
+            let fix = format!("use {}, or name a source's language with LANG=PATH", Vec::from_iter(known).join(", "));
+            bail!(problem(format!("sampling has a weight for {unknown:?}, which is no source's language"), fix));
+        }
+        if let Some(lacking) = stage.data.iter().map(Source::label).find(|&label| !weights.contains_key(label)) {
+            bail!(problem(format!("sampling has no weight for {lacking:?}"), "give each language of the stage one"));
+        }
         Ok(())
     }
 }
@@ -197,6 +231,7 @@ mod tests {
         assert_eq!(rows("a3"), [mixed(10_000)]);
         assert_eq!(rows("a4"), [mixed(100_000)]);
         assert_eq!(rows("a5"), [vec![200_000], mixed(100_000)]);
+        assert!(["a5-adaptive", "e5"].into_iter().all(|name| rows(name) == rows("a5")));
         assert_eq!(Recipe::open("a4").unwrap().stages[0].targets.len(), 7);
         assert_eq!(Recipe::open("a2").unwrap().stages[1].data[0].path, "l3cube-pune/indic-squad/Marathi/train.json");
     }
@@ -227,6 +262,9 @@ mod tests {
             ("[stage]\nlr = 0.1", ["r.toml:1", "[[stage]]"]),
             ("[[stage]]\nseed = 1", ["r.toml:2: seed", "move it above"]),
             ("rank = 257", ["r.toml:1: rank: 257 is not allowed", "from 1 to 256"]),
+            ("sampling = 'loss'", ["r.toml:1: sampling", "\"adaptive\""]),
+            ("sampling.weights = { en = 0 }", ["r.toml:1: sampling", "above 0"]),
+            ("matryoshka = [9, 8, 7, 6, 5, 4, 3, 2, 1]", ["r.toml:1: matryoshka", "up to 8 widths"]),
             ("lr = nan", ["r.toml:1: lr", "from 0 to 1"]),
             ("targets = ['query']", ["r.toml:1: targets", "gate, up and down"]),
             ("data = { path = 'x', sample = 1 }", ["r.toml:1: data", "unknown field `sample`"]),

@@ -5,10 +5,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
+use super::sampling::Sampling;
 use crate::data::{INDIC_SQUAD, LANGUAGES, Source};
 use crate::error::problem;
 use crate::model::Projection;
 
+/// A run folder from before a setting existed gets its default.
 #[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
 pub struct Stage {
     pub name: String,
@@ -32,6 +34,22 @@ pub struct Stage {
     /// The widths, besides the model's own, that vectors are trained to be cut to. Descending, and at most 8.
     #[serde(default)]
     pub matryoshka: Vec<usize>,
+    #[serde(default)]
+    pub sampling: Sampling,
+    /// The share of the rows that adaptive sampling gives to all languages equally.
+    #[serde(default = "default_floor")]
+    pub floor: f64,
+    /// In steps; 0 for never. If absent, this and the passages are what the stage can afford.
+    pub validate_every: Option<usize>,
+    /// For each language.
+    pub validation_passages: Option<usize>,
+    /// Whether the stage ends with the adapter of its best validation.
+    #[serde(default)]
+    pub keep_best: bool,
+}
+
+fn default_floor() -> f64 {
+    0.25
 }
 
 /// The paper's settings.
@@ -54,15 +72,21 @@ impl Default for Stage {
             rank: 16,
             alpha: None,
             matryoshka: Vec::new(),
+            sampling: Sampling::default(),
+            floor: default_floor(),
+            validate_every: None,
+            validation_passages: None,
+            keep_best: false,
         }
     }
 }
 
 impl Stage {
     #[rustfmt::skip]
-    pub const KEYS: [&str; 16] = [
+    pub const KEYS: [&str; 21] = [
         "name", "data", "samples", "negatives", "epochs", "steps", "batch", "lr", "warmup", "weight_decay", "clip",
-        "temperature", "targets", "rank", "alpha", "matryoshka",
+        "temperature", "targets", "rank", "alpha", "matryoshka", "sampling", "floor", "validate_every",
+        "validation_passages", "keep_best",
     ];
 
     pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
@@ -97,6 +121,11 @@ impl Stage {
             "rank" => self.rank = count(1, 256)?,
             "alpha" => self.alpha = Some(positive()?),
             "matryoshka" => self.matryoshka = widths(value)?,
+            "sampling" => self.sampling = Sampling::parse(&value)?,
+            "floor" => self.floor = fraction()?,
+            "validate_every" => self.validate_every = Some(count(0, 1_000_000_000)?),
+            "validation_passages" => self.validation_passages = Some(count(2, 4096)?),
+            "keep_best" => self.keep_best = checked(&value, |_| true, "true or false")?,
             _ => bail!(unknown_key(key, &Self::KEYS)),
         }
         Ok(())
@@ -114,6 +143,17 @@ impl Stage {
     /// The stage's length, for this many rows. An epoch ends with a short batch.
     pub fn steps_for(&self, rows: usize) -> usize {
         self.steps.unwrap_or(self.epochs * rows.div_ceil(self.batch))
+    }
+
+    /// The same length in epochs.
+    pub fn epochs_for(&self, rows: usize) -> f64 {
+        let (steps, epoch) = (self.steps_for(rows), rows.div_ceil(self.batch));
+        (steps / epoch) as f64 + (steps % epoch * self.batch) as f64 / rows as f64
+    }
+
+    /// Whether validation decides anything about the stage's adapter.
+    pub fn is_steered(&self) -> bool {
+        self.keep_best || self.sampling == Sampling::Adaptive
     }
 }
 

@@ -17,7 +17,7 @@ use crate::model::tensors::{Tensor, Tensors, digest};
 use crate::model::{Adapter, PEFT_PREFIX, Pretrained};
 pub use export::{Form, export};
 pub use manifest::{Drawn, FORMAT, Manifest, StageRecord};
-pub use writer::{Checkpoint, Writer};
+pub use writer::{Checkpoint, Steering, Writer};
 
 const MANIFEST: &str = "run.json";
 const TOKENIZER: &str = "tokenizer.json";

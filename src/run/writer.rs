@@ -16,13 +16,24 @@ use crate::output;
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 
-/// The adapter's values and AdamW's two moments. Batches and rates follow from the step alone.
+/// The adapter's values and AdamW's two moments. Batches and rates follow from the step and `steering`.
 pub struct Checkpoint {
     pub position: Position,
     pub state: [Adapter; 3],
+    pub steering: Steering,
+}
+
+/// What a stage has learnt from its validations. A checkpoint holds no tensor for a part that is empty.
+#[derive(Clone, Default)]
+pub struct Steering {
+    /// `[validations, languages]`
+    pub losses: Vec<f32>,
+    pub best: Adapter,
 }
 
 const STATE_PREFIXES: [&str; 3] = ["values.", "means.", "squares."];
+const BEST_PREFIX: &str = "best.";
+const LOSSES: &str = "validation_losses";
 
 pub struct Writer {
     pub run: Run,
@@ -83,7 +94,12 @@ impl Writer {
         let file = Tensors::open(&self.run.folder.join(CHECKPOINT))?;
         let Header { rank, alpha, .. } = Header::of(&file)?;
         let [values, means, squares] = STATE_PREFIXES.map(|prefix| Adapter::read(&file, config, prefix, rank, alpha));
-        Ok(Some(Checkpoint { position, state: [values?, means?, squares?] }))
+        let has_best = file.by_name.keys().any(|name| name.starts_with(BEST_PREFIX));
+        let steering = Steering {
+            losses: file.by_name.get(LOSSES).map(|losses| losses.to_vec()).unwrap_or_default(),
+            best: if has_best { Adapter::read(&file, config, BEST_PREFIX, rank, alpha)? } else { Adapter::default() },
+        };
+        Ok(Some(Checkpoint { position, state: [values?, means?, squares?], steering }))
     }
 
     pub fn log(&mut self, line: &Value) -> Result<()> {
@@ -94,8 +110,11 @@ impl Writer {
         self.log.write_all(lines).with_context(|| self.run.folder.join(LOG).display().to_string())
     }
 
-    pub fn save_checkpoint(&self, config: &Config, Checkpoint { position, state }: &Checkpoint) -> Result<()> {
+    pub fn save_checkpoint(&self, config: &Config, checkpoint: &Checkpoint) -> Result<()> {
+        let Checkpoint { position, state, steering: Steering { losses, best } } = checkpoint;
         let all = state.iter().zip(STATE_PREFIXES).flat_map(|(part, prefix)| part.tensors(config, prefix));
+        let losses = (!losses.is_empty()).then(|| (LOSSES.into(), [losses.len(), 1], &losses[..]));
+        let all = all.chain(best.tensors(config, BEST_PREFIX)).chain(losses);
         self.save(self.run.folder.join(CHECKPOINT), all, &state[0], Some(*position))
     }
 

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use crate::data::Triplet;
+use super::sampler::Row;
+use crate::data::{Loaded, Triplet};
 use crate::model::{Role, Tokenizer, Tokens};
 
 /// The fields after `texts` are those of `backend::Loss`.
@@ -49,6 +50,10 @@ impl Batch {
             }
         }
         Ok(Self { texts, targets, log_counts: counts.into_iter().map(f32::ln).collect(), excluded })
+    }
+
+    pub(super) fn drawn(tokenizer: &Tokenizer, sources: &[Loaded], rows: &[Row]) -> Result<Self> {
+        Self::new(tokenizer, &rows.iter().map(|&(source, row)| &sources[source].rows[row]).collect::<Vec<_>>())
     }
 
     pub fn tokens(&self) -> usize {

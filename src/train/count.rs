@@ -1,4 +1,4 @@
-//! Counts for a dry run, which knows some of them only roughly.
+//! Counts of work that is still to do, some of which are known only roughly.
 
 use std::fmt;
 use std::iter::Sum;
@@ -7,11 +7,32 @@ use std::ops::Add;
 use anyhow::Result;
 use indicatif::HumanCount;
 
-use crate::data::Task;
+use super::batch::Batch;
+use super::sampler::Sampler;
+use crate::data::{Loaded, Task};
 use crate::model::{Role, Tokenizer};
+use crate::recipe::Stage;
 
 /// The queries, and the documents, of a set that are tokenized.
 const SAMPLE: usize = 64;
+/// A stage's tokens are estimated from its first batches, up to about this many rows.
+const ROWS: usize = 1024;
+
+/// For stage `number` of a run with this seed.
+pub fn tokens_per_row(
+    tokenizer: &Tokenizer,
+    stage: &Stage,
+    sources: &[Loaded],
+    seed: u64,
+    number: usize,
+) -> Result<f64> {
+    let steps = stage.steps_for(sources.iter().map(|source| source.rows.len()).sum());
+    let (mut sampler, mut rows, mut tokens) = (Sampler::new(stage, sources, seed, number), 0, 0);
+    for batch in (0..steps.min(ROWS.div_ceil(stage.batch))).map(|_| sampler.draw()) {
+        (rows, tokens) = (rows + batch.len(), tokens + Batch::drawn(tokenizer, sources, &batch)?.tokens());
+    }
+    Ok(tokens as f64 / rows as f64)
+}
 
 /// From best to worst.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

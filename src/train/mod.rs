@@ -2,6 +2,7 @@
 
 mod batch;
 mod count;
+mod held;
 mod interrupt;
 mod meter;
 mod plan;
@@ -9,6 +10,7 @@ mod sampler;
 mod stage;
 mod step;
 pub mod trial;
+mod validation;
 
 use std::io::Write;
 use std::ops::Range;
@@ -26,6 +28,7 @@ use crate::run::{self, Drawn, FORMAT, Manifest, Run, StageRecord, Writer};
 pub use batch::Batch;
 pub use plan::Plan;
 pub use step::{Outcome, Trainer, rate};
+use validation::Validation;
 
 /// A recipe with everything downloaded, read and checked.
 pub struct Job {
@@ -81,6 +84,7 @@ impl Job {
         check_memory(machine, &model, &recipe.stages[..stages.end])?;
         let data =
             recipe.stages[..stages.end].iter().map(|stage| load_data(recipe, stage)).collect::<Result<Vec<_>>>()?;
+        recipe.stages.iter().zip(&data).try_for_each(|(stage, data)| Validation::check(stage, data, &tokenizer))?;
         let mut sets = Sets::open("set", &recipe.eval)?;
         for task in data.iter().flatten().filter_map(|source| source.held_out.clone()) {
             if !sets.tasks.iter().any(|known| known.judgements == task.judgements && known.language == task.language) {
@@ -132,6 +136,9 @@ impl Job {
         (start + 1..=end).try_for_each(|number| self.complete_stage(machine, &mut writer, number, others))?;
         if let Some(mut table) = self.score(machine, &writer.run, end, title(end))? {
             table.extend(self.sets.overlaps(&writer.run)?.iter().map(|overlap| format!("note: {overlap}\n")));
+            if self.manifest.stages[..end].iter().any(|stage| stage.settings.is_steered()) {
+                table += "note: some held-out rows steered the training, so their scores are not a clean test\n";
+            }
             write!(results, "{table}")?;
             if end == writer.run.finished() {
                 writer.save_scores(&table)?;

@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use super::count::{Count, Known, Texts};
-use super::{Batch, Job, Trainer, load_data, open_model, sampler};
+use super::count::{Count, Known, Texts, tokens_per_row};
+use super::{Job, Trainer, load_data, open_model};
 use crate::backend::Choice;
 use crate::data::{self, Loaded, Purpose, Source};
 use crate::eval::table::{align, one_line};
@@ -16,9 +16,6 @@ use crate::model::tensors::Tensors;
 use crate::model::{Encoder, GIB, Needs, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
 use crate::run::{Run, Writer};
-
-/// A stage's tokens are estimated from its first batches, up to about this many rows.
-const SAMPLE: usize = 1024;
 
 /// Displays as the tables of `--dry-run`.
 #[derive(Default)]
@@ -143,24 +140,15 @@ impl Plan {
 impl Rows {
     /// The tokens of stage `number`. A row that has not been read counts as the longest there can be.
     fn tokens(&self, tokenizer: &Tokenizer, longest: usize, seed: u64, number: usize, stage: &Stage) -> Result<Count> {
-        let sizes: Vec<usize> = self.loaded.iter().map(|source| source.rows.len()).collect();
-        let (read, most) = (sizes.iter().sum::<usize>(), (2 + stage.negatives) * longest);
+        let read: usize = self.loaded.iter().map(|source| source.rows.len()).sum();
+        let most = (2 + stage.negatives) * longest;
         let Count(total, known) = self.counts.iter().copied().sum();
         if known != Known::Exactly && (known == Known::Not || stage.steps.is_some()) {
             return Ok(Count::at_most(stage.steps.map(|steps| (steps * stage.batch).saturating_mul(most))));
         }
-        let (mut sampled, mut tokens) = (0, 0);
-        if read > 0 {
-            let batches = stage.steps_for(read).min(SAMPLE.div_ceil(stage.batch));
-            for batch in sampler::batches(sizes, stage.batch, seed, number, 0).take(batches) {
-                let triplets: Vec<_> = batch.iter().map(|&(source, row)| &self.loaded[source].rows[row]).collect();
-                (sampled, tokens) = (sampled + batch.len(), tokens + Batch::new(tokenizer, &triplets)?.tokens());
-            }
-        }
-        let per_epoch = tokens as f64 * read as f64 / sampled.max(1) as f64 + ((total - read) * most) as f64;
-        let (steps, epoch) = (stage.steps_for(total), total.div_ceil(stage.batch));
-        let epochs = (steps / epoch) as f64 + (steps % epoch * stage.batch) as f64 / total as f64;
-        Ok(Count((epochs * per_epoch).round() as usize, known.max(Known::About)))
+        let per_row = if read > 0 { tokens_per_row(tokenizer, stage, &self.loaded, seed, number)? } else { 0.0 };
+        let per_epoch = per_row * read as f64 + ((total - read) * most) as f64;
+        Ok(Count((stage.epochs_for(total) * per_epoch).round() as usize, known.max(Known::About)))
     }
 }
 

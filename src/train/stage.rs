@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::batch::Batch;
+use super::count::tokens_per_row;
 use super::interrupt::Interrupt;
 use super::meter::Meter;
-use super::sampler;
+use super::sampler::{self, Sampler};
 use super::step::{self, Trainer};
+use super::validation::Validation;
 use crate::backend::Machine;
 use crate::data::{self, Loaded};
 use crate::model::{Adapter, Tokenizer, ahead};
@@ -28,10 +30,14 @@ pub fn train(
     let (stage, steps, model) = (&record.settings, record.steps(), writer.run.model_after(number - 1)?);
     let checkpoint = writer.begin_stage(number, &model.config)?;
     let budget = device.budget(memory.or(checkpoint.as_ref().map(|checkpoint| checkpoint.position.memory)));
+    let rows: usize = sources.iter().map(|source| source.rows.len()).sum();
+    let tokens = || Ok(tokens_per_row(tokenizer, stage, sources, seed, number)? * stage.epochs_for(rows) * rows as f64);
+    let mut validation = Validation::new(stage, sources, tokenizer, tokens)?;
     let (trainer, done) = match checkpoint {
-        Some(Checkpoint { position, state: [values, means, squares] }) => {
+        Some(Checkpoint { position, state: [values, means, squares], steering }) => {
             let trainer = Trainer::new(device, &model, stage, &values, budget)?;
             trainer.restore_moments(&means, &squares)?;
+            validation.steering = steering;
             eprintln!("carrying on from step {}", position.step);
             (trainer, position.step)
         }
@@ -42,41 +48,58 @@ pub fn train(
         }
     };
 
-    let sizes: Vec<usize> = sources.iter().map(|source| source.rows.len()).collect();
-    let batches = |first| sampler::batches(sizes.clone(), stage.batch, seed, number, first).take(steps - first);
-    let prepared = batches(done).zip(done + 1..).map(|(rows, step)| {
-        let triplets: Vec<_> = rows.iter().map(|&(source, row)| &sources[source].rows[row]).collect();
-        (step, Batch::new(tokenizer, &triplets), rows)
-    });
+    let mut sampler = Sampler::new(stage, sources, seed, number);
     let (interrupt, mut meter, mut last_save) =
         (Interrupt::catch()?, Meter::new(&stage.name, done, steps), Instant::now());
-    ahead(prepared, |(step, batch, rows)| {
-        let (batch, rate) = (batch?, step::rate(stage, step, steps));
-        let outcome = trainer.step(&batch, step, rate).with_context(|| format!("stage {}", stage.name))?;
-        let labels: Vec<&str> = rows.iter().map(|&(source, _)| sources[source].label.as_str()).collect();
-        writer.log(&meter.record(step, rate, batch.tokens(), &labels, &outcome))?;
+    // A validation can change the batches after it, so none is prepared across one.
+    for (index, span) in validation.spans().enumerate() {
+        let (last, weights) = (*span.end(), sampler.weights());
+        // The steps that a checkpoint holds are drawn again, which leaves the sampler as it was then.
+        let drawn = span.map(|step| (step, sampler.draw())).filter(|&(step, _)| step > done);
+        ahead(
+            drawn.map(|(step, rows)| (step, Batch::drawn(tokenizer, sources, &rows), rows)),
+            |(step, batch, rows)| {
+                let (batch, rate, place) = (batch?, step::rate(stage, step, steps), || format!("stage {}", stage.name));
+                let outcome = trainer.step(&batch, step, rate).with_context(place)?;
+                let labels: Vec<&str> = rows.iter().map(|&(source, _)| sources[source].label.as_str()).collect();
+                let mut line = meter.record(step, rate, batch.tokens(), &labels, &outcome);
+                line.weights.clone_from(&weights);
+                if step == last {
+                    line.validation = meter.validated(validation.run(&trainer).with_context(place)?);
+                }
+                writer.log(&serde_json::to_value(line)?)?;
 
-        let is_interrupted = interrupt.happened();
-        if is_interrupted || last_save.elapsed() >= CHECKPOINT_INTERVAL {
-            let position = Position { stage: number, step, memory: budget };
-            writer.save_checkpoint(&model.config, &Checkpoint { position, state: trainer.state()? })?;
-            last_save = Instant::now();
-        }
-        if is_interrupted {
-            bail!("stopped after step {step} of stage {}, which is saved; the same command carries on", stage.name);
-        }
-        Ok(())
-    })?;
-    let summary = meter.finish();
+                let is_interrupted = interrupt.happened();
+                if is_interrupted || last_save.elapsed() >= CHECKPOINT_INTERVAL {
+                    let (position, steering) =
+                        (Position { stage: number, step, memory: budget }, validation.steering.clone());
+                    writer
+                        .save_checkpoint(&model.config, &Checkpoint { position, state: trainer.state()?, steering })?;
+                    last_save = Instant::now();
+                }
+                if is_interrupted {
+                    bail!(
+                        "stopped after step {step} of stage {}, which is saved; the same command carries on",
+                        stage.name
+                    );
+                }
+                Ok(())
+            },
+        )?;
+        validation.losses(index).into_iter().for_each(|losses| sampler.follow(losses));
+    }
+    let mut summary = meter.finish();
 
-    // One epoch holds every row that the stage has seen.
-    let seen = batches(0).flatten().take(sizes.iter().sum());
-    let queries = seen.map(|(source, row)| data::hash(&sources[source].rows[row].query)).collect();
-    let [adapter, ..] = trainer.state()?;
+    let [mut adapter, ..] = trainer.state()?;
+    if let Some(step) = validation.best_step() {
+        summary += &format!("kept the adapter of step {step}, whose mean validation loss was the lowest\n");
+        adapter = validation.steering.best;
+    }
+    let queries = sampler.seen().map(|(source, row)| data::hash(&sources[source].rows[row].query)).collect();
     writer.finish_stage(number, &model.config, &adapter, queries)?;
     if interrupt.happened() {
         bail!("stopped after stage {}, which is finished; the same command carries on", stage.name);
     }
-    summary.iter().for_each(|summary| eprintln!("{summary}"));
+    eprint!("{summary}");
     Ok(())
 }

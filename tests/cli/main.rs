@@ -16,4 +16,5 @@ mod resume;
 mod safeguards;
 mod study;
 mod train;
+mod validation;
 mod world;

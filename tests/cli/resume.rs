@@ -12,12 +12,15 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::world::{PROGRAM, TRAIN, World};
 
+const STEERED: &str =
+    "--holdout 0.25 --set mixed.sampling=adaptive --set mixed.keep_best=true --set mixed.validate_every=2";
+
 /// A job in the background, which does not outlive its test.
 struct Job(Child);
 
 impl Job {
     fn start(world: &World, line: &str) -> Self {
-        Self(world.command(line).stderr(Stdio::piped()).spawn().unwrap())
+        Self(world.command(line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap())
     }
 
     fn is_running(&mut self) -> bool {
@@ -64,8 +67,8 @@ fn stopped_run(world: &World) -> String {
 #[test]
 fn p19_p20_a_run_stopped_in_either_stage_ends_as_one_left_alone() {
     let world = World::with_model("mistral");
-    // An epoch has 4 steps in the first stage and 6 in the second.
-    let train = format!("{TRAIN} --steps 41 --out");
+    // An epoch has 3 steps in the first stage.
+    let train = format!("{TRAIN} --steps 41 {STEERED} --out");
     world.succeeds(&format!("{train} whole"));
     let train = format!("{train} run");
     let stops_in = |(signal, steps, stage)| {
@@ -85,13 +88,15 @@ fn p19_p20_a_run_stopped_in_either_stage_ends_as_one_left_alone() {
     assert!(world.log("run").starts_with(&done) && world.outcome("run") == world.outcome("whole"));
 }
 
-/// Half of the kills follow a request for a checkpoint, so that some fall while it is being written.
+/// Half of the kills follow a request for a checkpoint, so that some fall while it is being written. The first stage is
+/// plain. In the second, validation decides the batches and the adapter that is kept.
 #[test]
 fn p21_a_run_killed_at_any_moment_ends_as_one_left_alone() {
     let (world, mut rng) = (World::with_model("mistral"), ChaCha8Rng::seed_from_u64(0));
+    let train = format!("{TRAIN} --steps 7 {STEERED} --out");
     let start = Instant::now();
-    world.succeeds(&format!("{TRAIN} --steps 7 --out whole"));
-    let (whole, train, mut kills) = (start.elapsed(), format!("{TRAIN} --steps 7 --out run"), 0);
+    world.succeeds(&format!("{train} whole"));
+    let (whole, train, mut kills) = (start.elapsed(), format!("{train} run"), 0);
     while kills < 50 {
         for _ in 0..5 {
             let mut job = Job::start(&world, &train);

@@ -1,0 +1,130 @@
+//! Validation while training: how often and on how much, and what its results decide.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+
+use super::held::{Held, Score};
+use super::step::Trainer;
+use crate::data::{Loaded, Task};
+use crate::error::problem;
+use crate::model::Tokenizer;
+use crate::recipe::{Sampling, Stage};
+use crate::run::Steering;
+
+/// Left to itself, validation encodes this share of a stage's tokens. A token costs it under half of a step's.
+const SHARE: f64 = 0.08;
+/// It takes the most of these passages for each language that leaves it `ENOUGH` validations.
+const PASSAGES: [usize; 4] = [128, 64, 32, 16];
+const ENOUGH: usize = 4;
+const MOST: usize = 20;
+
+pub type Scores<'a> = BTreeMap<&'a str, Score>;
+
+pub struct Validation<'a> {
+    stage: &'a Stage,
+    /// By language. Empty if there is no validation.
+    sets: BTreeMap<&'a str, Held>,
+    steps: usize,
+    every: usize,
+    /// Stays empty unless the stage depends on it.
+    pub steering: Steering,
+}
+
+impl<'a> Validation<'a> {
+    /// `tokens` estimates those of all the stage's steps. It is called only if there is something to validate on.
+    pub fn new(
+        stage: &'a Stage,
+        sources: &'a [Loaded],
+        tokenizer: &Tokenizer,
+        tokens: impl FnOnce() -> Result<f64>,
+    ) -> Result<Self> {
+        let steps = stage.steps_for(sources.iter().map(|source| source.rows.len()).sum());
+        let mut validation = Self { stage, sets: BTreeMap::new(), steps, every: steps, steering: Steering::default() };
+        if stage.validate_every == Some(0) || sources.iter().all(|source| source.held_out.is_none()) {
+            return Ok(validation);
+        }
+        let (budget, mut affordable) = (SHARE * tokens()?, 0);
+        for &passages in stage.validation_passages.as_ref().map_or(&PASSAGES[..], std::slice::from_ref) {
+            validation.sets = draw(stage, sources, tokenizer, passages)?;
+            let cost: usize = validation.sets.values().flat_map(|set| &set.texts).map(Vec::len).sum();
+            affordable = (budget / cost as f64) as usize;
+            if affordable >= stage.validate_every.map_or(ENOUGH, |every| steps.div_ceil(every)) {
+                break;
+            }
+        }
+        let least = if stage.is_steered() { ENOUGH } else { 1 };
+        if !validation.sets.is_empty() {
+            validation.every = stage.validate_every.unwrap_or(steps.div_ceil(affordable.clamp(least, MOST)));
+        }
+        Ok(validation)
+    }
+
+    /// Refuses a stage that depends on validation, and lacks the rows for it.
+    pub fn check(stage: &Stage, sources: &[Loaded], tokenizer: &Tokenizer) -> Result<()> {
+        let fewest = stage.validation_passages.unwrap_or(PASSAGES[PASSAGES.len() - 1]);
+        if stage.is_steered() { draw(stage, sources, tokenizer, fewest).map(drop) } else { Ok(()) }
+    }
+
+    /// The stage's steps, in runs that each end with a validation if there is any.
+    pub fn spans(&self) -> impl Iterator<Item = RangeInclusive<usize>> + use<> {
+        let Self { steps, every, .. } = *self;
+        (0..steps).step_by(every).map(move |done| done + 1..=steps.min(done + every))
+    }
+
+    /// Each language's loss after the span at `index`, if the stage depends on it.
+    pub fn losses(&self, index: usize) -> Option<&[f32]> {
+        self.steering.losses.chunks(self.sets.len().max(1)).nth(index)
+    }
+
+    /// Scores the adapter as it is now.
+    pub fn run(&mut self, trainer: &Trainer) -> Result<Scores<'a>> {
+        let (rivals, mut scores) = (self.sets.values().map(Held::passages).max().unwrap_or(0), Scores::new());
+        for (&language, set) in &self.sets {
+            let score = set.score(&trainer.vectors(&set.texts)?, self.stage.temperature, rivals);
+            let cause = format!("the validation loss of {language} is not finite");
+            ensure!(score.loss.is_finite(), problem(cause, "lower --lr or raise the temperature"));
+            scores.insert(language, score);
+        }
+        if self.stage.is_steered() {
+            self.steering.losses.extend(scores.values().map(|score| score.loss));
+        }
+        if self.best().is_some_and(|best| self.losses(best + 1).is_none()) {
+            [self.steering.best, ..] = trainer.state()?;
+        }
+        Ok(scores)
+    }
+
+    /// The step whose adapter `steering` holds, if the best is kept.
+    pub fn best_step(&self) -> Option<usize> {
+        Some(*self.spans().nth(self.best()?)?.end())
+    }
+
+    /// The first validation with the lowest mean over the languages.
+    fn best(&self) -> Option<usize> {
+        let sums = (0..).map_while(|index| Some((index, self.losses(index)?.iter().sum::<f32>())));
+        sums.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index).filter(|_| self.stage.keep_best)
+    }
+}
+
+/// The languages that have passages to tell apart, with up to `passages` each.
+fn draw<'a>(
+    stage: &Stage,
+    sources: &'a [Loaded],
+    tokenizer: &Tokenizer,
+    passages: usize,
+) -> Result<BTreeMap<&'a str, Held>> {
+    let (mut tasks, mut sets) = (BTreeMap::<&str, Vec<&Task>>::new(), BTreeMap::new());
+    sources.iter().for_each(|source| tasks.entry(&source.label).or_default().extend(&source.held_out));
+    let (name, fix) = (&stage.name, "raise --holdout, or give it more data");
+    for (language, tasks) in tasks {
+        let set = Held::draw(tokenizer, &tasks, passages)?;
+        let cause = format!("stage {name} samples by validation loss, and {language} has under 2 held-out passages");
+        ensure!(set.passages() > 1 || stage.sampling != Sampling::Adaptive, problem(cause, fix));
+        sets.extend((set.passages() > 1).then_some((language, set)));
+    }
+    let cause = format!("stage {name} keeps its best checkpoint, and no language has 2 held-out passages");
+    ensure!(!sets.is_empty() || !stage.keep_best, problem(cause, fix));
+    Ok(sets)
+}
