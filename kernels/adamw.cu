@@ -21,6 +21,7 @@ DEVICE void for_each_value(const AdamW& a, Work work) {
 }
 
 KERNEL(THREADS) gradient_squares(AdamW a) {
+  follow_earlier_kernel();
   float sum = 0;
   for_each_value(a, [&](int64_t i) {
     const float gradient = a.gradients[i];
@@ -32,6 +33,7 @@ KERNEL(THREADS) gradient_squares(AdamW a) {
 
 // Zeroes the gradients. If their norm is not finite, nothing else changes.
 KERNEL(THREADS) adamw(AdamW a) {
+  follow_earlier_kernel();
   float sum = 0;
   for (int block = threadIdx.x; block < gridDim.x; block += THREADS) sum += a.partials[block];
   const float norm = sqrtf(sum_block<THREADS>(sum)), shrink = fminf(1.f, a.clip / (norm + 1e-6f));

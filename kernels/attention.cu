@@ -76,6 +76,7 @@ DEVICE void multiply_weights(float (&sum)[D / 2], const float (&weights)[N / 2],
 // Grid: (spans, heads). Values load while the scores are computed, and the next keys while the values are used.
 template <int D>
 DEVICE void forward(const Attention& a, const View<bf16>& out) {
+  follow_earlier_kernel();
   const Text<D> text(a);
   const int head = blockIdx.y, kv = head / text.group();
   const bool active = text.warp_top() < text.length;
@@ -135,6 +136,7 @@ struct Gradients {
 // Grid: (spans, heads). Overwrites the q columns of d_qkv.
 template <int D>
 DEVICE void backward_queries(const Attention& a, const Gradients& g) {
+  follow_earlier_kernel();
   const Text<D> text(a);
   const int head = blockIdx.y, kv = head / text.group();
   const Tile<ROWS, D> q{dynamic_shared()}, d_out{q.end()}, k{d_out.end()}, v{k.end()};
@@ -183,6 +185,7 @@ DEVICE void backward_queries(const Attention& a, const Gradients& g) {
 // The queries of all heads in the group stream past, 32 at a time, through two buffers.
 template <int D>
 DEVICE void backward_keys(const Attention& a, const Gradients& g) {
+  follow_earlier_kernel();
   constexpr int STEP = 32;
   using Queries = Tile<STEP, D>;
   const Text<D> text(a);

@@ -29,6 +29,24 @@ DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// Every kernel calls this before it touches global memory. On sm_90 it is launched while the one before still runs.
+DEVICE void follow_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Eight neighbouring values of a row: the unit in which bf16 moves to and from global memory.
 struct Eight {
   float values[8];
@@ -60,9 +78,8 @@ DEVICE uint4 load_bits(const void* from) { return *static_cast<const uint4*>(fro
 DEVICE Eight load(const bf16* from) { return widen(load_bits(from)); }
 DEVICE Eight load(const float* from) { return as_floats(load_bits(from), load_bits(from + 4)); }
 
-DEVICE void store(bf16* to, const Eight& v) {
-  *reinterpret_cast<uint4*>(to) = {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
-}
+DEVICE uint4 narrow(const Eight& v) { return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])}; }
+DEVICE void store(bf16* to, const Eight& v) { *reinterpret_cast<uint4*>(to) = narrow(v); }
 
 DEVICE void add(Eight& to, const Eight& v) { UNROLL for (int i = 0; i < 8; ++i) to[i] += v[i]; }
 
@@ -79,7 +96,7 @@ DEVICE float sum_lanes(float x, int width = 32) {
 }
 
 DEVICE float max_lanes(float x, int width) {
-  UNROLL for (int step = 1; step < width; step *= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+  UNROLL for (int step = 1; step < width; step *= 2) x = max_or_nan(x, __shfl_xor_sync(WHOLE_WARP, x, step));
   return x;
 }
 

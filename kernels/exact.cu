@@ -3,6 +3,7 @@
 
 // scores [Q, D] = queries [Q, K] times the transpose of documents [D, K].
 KERNEL(THREADS) similarities(View<float> scores, View<const float> queries, View<const float> documents) {
+  follow_earlier_kernel();
   const int top = blockIdx.x * SIDE, left = blockIdx.y * SIDE;
   multiply_exactly<false>(queries, documents, top, left).for_each([&](int row, int col, float score) {
     if (scores.has(top + row, left + col)) *scores.at(top + row, left + col) = score;
@@ -11,6 +12,7 @@ KERNEL(THREADS) similarities(View<float> scores, View<const float> queries, View
 
 // merged [N, K] = weight + b [N, R] a [R, K], rounded once.
 KERNEL(THREADS) merge(View<bf16> merged, View<const float> weight, View<const float> b, View<const float> a) {
+  follow_earlier_kernel();
   const int top = blockIdx.x * SIDE, left = blockIdx.y * SIDE;
   multiply_exactly<true>(b, a, top, left).for_each([&](int row, int col, float change) {
     if (!merged.has(top + row, left + col)) return;

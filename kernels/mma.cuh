@@ -66,6 +66,19 @@ struct Tile {
     return read<TRANSPOSED>(TRANSPOSED ? down_first(k, n) : across_first(n, k));
   }
 
+  // Rounds a warp's accumulator into the rows from `top` on and the columns from `left` on.
+  template <int COUNT>
+  DEVICE void write(const float (&sum)[COUNT], int top, int left) const {
+    UNROLL for (int i = 0; i < COUNT; i += 2) {
+      const uint32_t address = within(top + i / 2 % 2 * 8, left + i / 4 * 8, lane() / 4, 0) + lane() % 4 * 4;
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(pack(sum[i], sum[i + 1])) : "memory");
+    }
+  }
+
+  DEVICE Eight eight(int row, int col) const {
+    return widen(*static_cast<const uint4*>(__cvta_shared_to_generic(at(row, col))));
+  }
+
  private:
   // The two orders in which the 8x8 quarters of a 16x16 square can go to the four registers.
   DEVICE uint32_t down_first(int row, int col) const { return within(row, col, lane() % 16, lane() / 16); }
@@ -97,14 +110,21 @@ struct Tile {
   }
 };
 
-// Adds a 16x16x16 product to eight values of an accumulator.
+// Adds a 16x16x16 product to eight values of an accumulator. For int8_t it is 32 deep, and the sums are integers.
+template <class Element = bf16>
 DEVICE void mma(float* sum, const Fragment& a, const Fragment& b) {
+#define MMA(kind, type, d)                                                                 \
+  asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"    \
+      : type((d)[4 * j]), type((d)[4 * j + 1]), type((d)[4 * j + 2]), type((d)[4 * j + 3]) \
+      : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * j]), "r"(b.r[2 * j + 1]))
   UNROLL for (int j = 0; j < 2; ++j) {
-    float* d = sum + 4 * j;
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * j]), "r"(b.r[2 * j + 1]));
+    if constexpr (sizeof(Element) == 1) {
+      MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", reinterpret_cast<int*>(sum));
+    } else {
+      MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", sum);
+    }
   }
+#undef MMA
 }
 
 // Where value `i` of this thread's accumulator lies.

@@ -2,7 +2,8 @@
 //
 // A warp takes a row and passes over it two or three times; only the first reaches beyond L1. Backward works the
 // mean and variance out again, so forward saves nothing. The weights are frozen and get no gradient.
-#include "common.cuh"
+// Where an INT8 product reads the output next, the same warp quantises it.
+#include "quantise.cuh"
 
 constexpr int THREADS = 128;
 
@@ -40,7 +41,13 @@ DEVICE Eight times(Eight v, const Eight& weight) {
   return v;
 }
 
-KERNEL(THREADS) normalise(View<bf16> y, View<const bf16> x, Norm norm) {
+DEVICE void quantise_own_row(const Quantised& copy, const View<bf16>& of) {
+  __syncwarp();
+  if (copy.values.data) quantise_row<1>(copy, warp_row(), of.at(warp_row()), of.cols);
+}
+
+KERNEL(THREADS) normalise(View<bf16> y, View<const bf16> x, Norm norm, Quantised copy) {
+  follow_earlier_kernel();
   const int row = warp_row();
   if (row >= x.rows) return;
   const float mean = mean_of(x.at(row), x.cols, norm);
@@ -56,11 +63,14 @@ KERNEL(THREADS) normalise(View<bf16> y, View<const bf16> x, Norm norm) {
     if (norm.bias) add(v, load(norm.bias + col));
     store(y.at(row, col), v);
   });
+  quantise_own_row(copy, y);
 }
 
 // With c = x - mean and g = weight d_y: d_x = scale (g - mean(g) - c scale^2 mean(g c)) + residual, which is optional.
 KERNEL(THREADS)
-normalise_backward(View<bf16> d_x, View<const bf16> d_y, View<const bf16> x, View<const bf16> residual, Norm norm) {
+normalise_backward(View<bf16> d_x, View<const bf16> d_y, View<const bf16> x, View<const bf16> residual, Norm norm,
+                   Quantised copy) {
+  follow_earlier_kernel();
   const int row = warp_row();
   if (row >= x.rows) return;
   const float mean = mean_of(x.at(row), x.cols, norm);
@@ -83,6 +93,7 @@ normalise_backward(View<bf16> d_x, View<const bf16> d_y, View<const bf16> x, Vie
     if (residual.data) add(g, load(residual.at(row, col)));
     store(d_x.at(row, col), g);
   });
+  quantise_own_row(copy, d_x);
 }
 
 // The two kernels below give each head of q and k to head/8 neighbouring lanes; norm.weight has a value for each of
@@ -90,6 +101,7 @@ normalise_backward(View<bf16> d_x, View<const bf16> d_y, View<const bf16> x, Vie
 
 // y = x with each head of q and k put through RMSNorm and RoPE; v is copied.
 KERNEL(THREADS) normalise_heads(View<bf16> y, View<const bf16> x, Norm norm, Rope rope) {
+  follow_earlier_kernel();
   const int row = warp_row(), head = rope.table.cols;
   if (row >= x.rows) return;
   for (int col = lane() * 8; col - lane() * 8 < x.cols; col += 32 * 8) {
@@ -106,6 +118,7 @@ KERNEL(THREADS) normalise_heads(View<bf16> y, View<const bf16> x, Norm norm, Rop
 
 // In place on the q and k columns of `gradient`, which attention's backward pass has already turned back.
 KERNEL(THREADS) normalise_heads_backward(View<bf16> gradient, View<const bf16> x, Norm norm, Rope rope) {
+  follow_earlier_kernel();
   const int row = warp_row(), head = rope.table.cols;
   if (row >= x.rows) return;
   for (int col = lane() * 8; col - lane() * 8 < rope.columns; col += 32 * 8) {

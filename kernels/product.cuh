@@ -3,6 +3,9 @@
 // Terms     Up to four pairs x [M, K_i] and w, summed in one f32 accumulator. A LoRA term is just one more, with
 //           x = the adapter's narrow activations, so `out` is written once.
 // Layouts   Forward, w is [N, K_i]. Backward reads the same weights as [K_i, N].
+// INT8      The first term may be INT8, with w [N, K] in either direction. It is summed in integers and scaled before
+//           the others are added. Its operands move like bf16 ones of half the depth.
+// Epilogue  The sum is rounded to bf16 and staged in shared memory, from where any warps can finish it row by row.
 // Edges     Any M; N and K_i are multiples of 8. Loads fill with zeros and stores clip.
 #pragma once
 
@@ -10,7 +13,7 @@
 
 constexpr int MAX_TERMS = 4;
 
-// Gate and up columns alternate in runs of this many, which gives both halves of a pair to one thread.
+// Gate and up columns alternate in runs of this many.
 constexpr int GATE_RUN = 32;
 
 enum class Finish : int {
@@ -23,9 +26,10 @@ enum class Finish : int {
 };
 
 struct Epilogue {
-  View<bf16> out, extra;  // `extra` is optional, except for the gradients
+  View<bf16> out, extra;  // `extra` is optional, except for the gradients; for LINEAR it may be `out`
   Rope rope;
-  const float* bias;  // [N], optional
+  const float* bias;                     // [N], optional
+  const float *row_scales, *col_scales;  // [M] and [N], if the first term is INT8
   float scale;
   Finish finish;
   int rows, cols;  // M and N
@@ -38,7 +42,36 @@ DEVICE int2 tile_at(int index, int rows, int cols) {
   return {within / height, top + within % height};
 }
 
-DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+// The scales of an INT8 term for one warp's STRIPS accumulators of 16 x COLS. The lanes share out the columns.
+template <int STRIPS, int COLS>
+struct Scales {
+  float rows[STRIPS][2];
+  float2 cols[COLS / 64];
+
+  DEVICE Scales(const Epilogue& e, int top, int left) {
+    UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+      rows[i / 2][i % 2] = e.row_scales[min(top + 8 * i + lane() / 4, e.rows - 1)];
+    }
+    UNROLL for (int i = 0; i < COLS / 64; ++i) {
+      cols[i] = *reinterpret_cast<const float2*>(e.col_scales + min(left + 64 * i + 2 * lane(), e.cols - 2));
+    }
+  }
+
+  // `sum` holds the bits of integers before, and floats after.
+  DEVICE void apply(float (&sum)[STRIPS][COLS / 2]) const {
+    UNROLL for (int j = 0; j < COLS / 8; ++j) {
+      const int holder = j % 8 * 4 + lane() % 4;
+      const float col[2] = {__shfl_sync(WHOLE_WARP, cols[j / 8].x, holder),
+                            __shfl_sync(WHOLE_WARP, cols[j / 8].y, holder)};
+      UNROLL for (int i = 0; i < 4 * STRIPS; ++i) {
+        float& value = sum[i / 4][4 * j + i % 4];
+        value = float(__float_as_int(value)) * rows[i / 4][i / 2 % 2] * col[i % 2];
+      }
+    }
+  }
+};
+
+DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + exp2_fast(-LOG2_E * x)); }
 DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
 DEVICE int gate_column(int col) { return col / GATE_RUN * (2 * GATE_RUN) + col % GATE_RUN; }
 
@@ -49,14 +82,13 @@ struct Fetched {
 
 template <Finish FINISH>
 DEVICE Fetched fetch(const Epilogue& e, int row, int col) {
-  if (row >= e.rows || col >= e.cols) return {};
   if (FINISH == Finish::ROPE && col < e.rope.columns) {
     const float* angles = e.rope.angles(row, col);
     return {load_bits(angles), load_bits(angles + 4)};
   }
   if (FINISH == Finish::SWIGLU_GRADIENT) {
-    const bf16* gate = e.extra.at(row, gate_column(col));
-    return {load_bits(gate), load_bits(gate + GATE_RUN)};
+    const uint4* gate = reinterpret_cast<const uint4*>(e.extra.at(row, gate_column(col)));
+    return {*gate, gate[GATE_RUN / 8]};
   }
   if (FINISH == Finish::GELU_GRADIENT || (FINISH == Finish::LINEAR && e.extra.data)) {
     return {load_bits(e.extra.at(row, col))};
@@ -64,29 +96,27 @@ DEVICE Fetched fetch(const Epilogue& e, int row, int col) {
   return {};
 }
 
-// Finishes eight columns. For SWIGLU, `gate` is the run before, if this one holds up.
+// Finishes eight columns of the sum. For SWIGLU they are gate, and `up` holds their partners.
 template <Finish FINISH>
-DEVICE void finish_eight(const Epilogue& e, int row, int col, Eight v, const Eight& gate, const Fetched& fetched) {
-  if constexpr (FINISH == Finish::SWIGLU || FINISH == Finish::GELU) {
-    if (e.extra.data) store(e.extra.at(row, col), v);
-  }
+DEVICE void finish_eight(const Epilogue& e, int row, int col, Eight v, const Eight& up, const Fetched& fetched) {
   if constexpr (FINISH == Finish::LINEAR) {
     add(v, widen(fetched.first));
   } else if constexpr (FINISH == Finish::ROPE) {
     if (col < e.rope.columns) rotate(v, as_floats(fetched.first, fetched.second), 1.f);
   } else if constexpr (FINISH == Finish::SWIGLU) {
-    if (!(col & GATE_RUN)) return;
-    UNROLL for (int i = 0; i < 8; ++i) v[i] *= gate[i] * sigmoid(gate[i]);
+    if (e.extra.data) store(e.extra.at(row, col), v), store(e.extra.at(row, col + GATE_RUN), up);
+    UNROLL for (int i = 0; i < 8; ++i) v[i] = up[i] * (v[i] * sigmoid(v[i]));
     col = col / (2 * GATE_RUN) * GATE_RUN + col % GATE_RUN;
   } else if constexpr (FINISH == Finish::GELU) {
+    if (e.extra.data) store(e.extra.at(row, col), v);
     UNROLL for (int i = 0; i < 8; ++i) v[i] *= normal_cdf(v[i]);
   } else if constexpr (FINISH == Finish::SWIGLU_GRADIENT) {
-    const Eight g = widen(fetched.first), up = widen(fetched.second);
+    const Eight g = widen(fetched.first), u = widen(fetched.second);
     Eight d_up;
     UNROLL for (int i = 0; i < 8; ++i) {
-      const float s = sigmoid(g[i]);
-      d_up[i] = v[i] * g[i] * s;
-      v[i] *= up[i] * s * (1.f + g[i] * (1.f - s));
+      const float s = sigmoid(g[i]), silu = g[i] * s;
+      d_up[i] = v[i] * silu;
+      v[i] *= u[i] * (s + silu * (1.f - s));
     }
     col = gate_column(col);
     store(e.out.at(row, col + GATE_RUN), d_up);
@@ -97,39 +127,47 @@ DEVICE void finish_eight(const Epilogue& e, int row, int col, Eight v, const Eig
   store(e.out.at(row, col), v);
 }
 
-// Finishes one warp's 16 x COLS accumulator, 64 columns at a time: all their loads first, so that they overlap.
-template <Finish FINISH, int COLS>
-DEVICE void finish_as(const Epilogue& e, const float* sum, int top, int left) {
-  UNROLL for (int slab = 0; slab < COLS; slab += 64) {
-    const int row = top + lane() / 4, col = left + slab + lane() % 4 * 8;
-    Fetched fetched[2][2];
-    UNROLL for (int h = 0; h < 2; ++h) {
-      UNROLL for (int run = 0; run < 2; ++run) fetched[h][run] = fetch<FINISH>(e, row + 8 * h, col + 32 * run);
+// Each of WORKERS threads keeps to eight columns of the staged tile, and fetches for several rows at a time.
+template <Finish FINISH, int WORKERS, int ROWS, int COLS>
+DEVICE void finish_as(const Epilogue& e, Tile<ROWS, COLS> staged, int top, int left, int worker) {
+  constexpr bool PAIRED = FINISH == Finish::SWIGLU;
+  constexpr int ACROSS = COLS / (PAIRED ? 16 : 8), DOWN = WORKERS / ACROSS, AT_ONCE = 4;
+  static_assert(WORKERS % ACROSS == 0);
+  const int own = PAIRED ? gate_column(worker % ACROSS * 8) : worker % ACROSS * 8, col = left + own;
+  const int rows = min(ROWS, e.rows - top);
+  if (col >= e.cols) return;
+  const Eight bias[2] = {e.bias ? load(e.bias + col) : Eight{},
+                         e.bias && PAIRED ? load(e.bias + col + GATE_RUN) : Eight{}};
+  auto sum = [&](int row, int half) {
+    Eight v = staged.eight(row, own + half * GATE_RUN);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (FINISH == Finish::LINEAR) v[i] *= e.scale;
+      if (FINISH < Finish::SWIGLU_GRADIENT) v[i] += bias[half][i];
     }
-    UNROLL for (int h = 0; h < 2; ++h) {
-      Eight v[2] = {regroup(sum + slab / 2, h), regroup(sum + slab / 2 + 16, h)};
-      UNROLL for (int run = 0; run < 2; ++run) {
-        if (row + 8 * h >= e.rows || col + 32 * run >= e.cols) continue;
-        if (FINISH == Finish::LINEAR) {
-          UNROLL for (int i = 0; i < 8; ++i) v[run][i] *= e.scale;
-        }
-        if (e.bias) add(v[run], load(e.bias + col + 32 * run));
-        finish_eight<FINISH>(e, row + 8 * h, col + 32 * run, v[run], v[0], fetched[h][run]);
-      }
+    return v;
+  };
+  // Rows past the end fetch the last one again, which keeps branches from parting the loads.
+  Fetched now[AT_ONCE], next[AT_ONCE];
+  auto fetch_from = [&](int first) {
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) next[i] = fetch<FINISH>(e, top + min(first + i * DOWN, rows - 1), col);
+  };
+  if (worker / ACROSS < rows) fetch_from(worker / ACROSS);
+#pragma unroll 1
+  for (int first = worker / ACROSS; first < rows; first += AT_ONCE * DOWN) {
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) now[i] = next[i];
+    if (first + AT_ONCE * DOWN < rows) fetch_from(first + AT_ONCE * DOWN);
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+      const int row = first + i * DOWN;
+      if (row < rows) finish_eight<FINISH>(e, top + row, col, sum(row, 0), PAIRED ? sum(row, 1) : Eight{}, now[i]);
     }
   }
 }
 
-// Finishes a warp's STRIPS accumulators of 16 x COLS, which lie one below the other.
-template <bool BACKWARD, int STRIPS, int COLS>
-DEVICE void finish(const Epilogue& e, const float (&sum)[STRIPS][COLS / 2], int top, int left) {
-#define FINISH_IF(possible, kind)                                       \
-  if constexpr (possible) {                                             \
-    if (e.finish == kind) {                                             \
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip)               \
-          finish_as<kind, COLS>(e, sum[strip], top + 16 * strip, left); \
-      return;                                                           \
-    }                                                                   \
+template <bool BACKWARD, int WORKERS, int ROWS, int COLS>
+DEVICE void finish(const Epilogue& e, Tile<ROWS, COLS> staged, int top, int left, int worker) {
+#define FINISH_IF(possible, kind)                                                        \
+  if constexpr (possible) {                                                              \
+    if (e.finish == kind) return finish_as<kind, WORKERS>(e, staged, top, left, worker); \
   }
   FINISH_IF(true, Finish::LINEAR)
   FINISH_IF(!BACKWARD, Finish::ROPE)
@@ -140,12 +178,15 @@ DEVICE void finish(const Epilogue& e, const float (&sum)[STRIPS][COLS / 2], int 
 #undef FINISH_IF
 }
 
-// Asks L2 for the part of `extra` that finishing one row of a tile will read, while the products still run.
-template <int COLS>
-DEVICE void prefetch_extra(const Epilogue& e, int row, int left) {
+// Asks L2 for the part of `extra` that finishing a tile will read.
+template <int WORKERS, int ROWS, int COLS>
+DEVICE void prefetch_extra(const Epilogue& e, int top, int left, int worker) {
   if (e.finish == Finish::SWIGLU || e.finish == Finish::GELU || !e.extra.data) return;
   const int widening = e.finish == Finish::SWIGLU_GRADIENT ? 2 : 1;
-  for (int col = left * widening; col < (left + COLS) * widening && e.extra.has(row, col); col += 64) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(e.extra.at(row, col)));
+  for (int i = worker; i < ROWS * COLS / 64; i += WORKERS) {
+    const int row = top + i / (COLS / 64), col = (left + i % (COLS / 64) * 64) * widening;
+    for (int line = 0; line < widening && e.extra.has(row, col + 64 * line); ++line) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(e.extra.at(row, col + 64 * line)));
+    }
   }
 }

@@ -3,6 +3,7 @@
 //
 // Wide    128x256x32 tiles, eight warps of 64x64, four stages (96 KiB shared).
 // Narrow  64x64x64 tiles, four warps of 16x64, four stages (64 KiB shared).
+// The sum is staged where the stages were, and all warps finish it.
 #include "product.cuh"
 
 constexpr int STAGES = 4;
@@ -40,7 +41,7 @@ struct Stage {
 
 // Runs `steps` stages through the tensor cores; `fill_next(stage)` is called once for each, in order.
 // Fragments are read one slice ahead, across the barrier too, so that mma never waits for ldmatrix.
-template <class S, class StageType, class Fill>
+template <class Element, class S, class StageType, class Fill>
 DEVICE void multiply(float (&sum)[S::STRIPS][32], int steps, Fill fill_next) {
   constexpr int SLICES = S::DEPTH / 16;
   auto start_copy = [&](int step) {
@@ -58,7 +59,7 @@ DEVICE void multiply(float (&sum)[S::STRIPS][32], int steps, Fill fill_next) {
       StageType(step + (next == 0)).read(a[1 - now], b[1 - now], 16 * next);
       if (slice == 0) start_copy(step + STAGES - 1);
       UNROLL for (int i = 0; i < S::STRIPS; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) mma(sum[i] + 8 * j, a[now][i], b[now][j]);
+        UNROLL for (int j = 0; j < 4; ++j) mma<Element>(sum[i] + 8 * j, a[now][i], b[now][j]);
       }
     }
   }
@@ -68,20 +69,35 @@ struct Terms {
   View<const bf16> x[MAX_TERMS], w[MAX_TERMS];  // unused terms are empty
 };
 
-template <class S, bool BACKWARD>
-DEVICE void product(const Terms& terms, const Epilogue& e) {
-  const int2 tile = tile_at<8>(blockIdx.x, ceil_div(e.rows, S::ROWS), ceil_div(e.cols, S::COLS));
-  const int top = tile.y * S::ROWS, left = tile.x * S::COLS;
-  if (threadIdx.x < S::ROWS) prefetch_extra<S::COLS>(e, top + threadIdx.x, left);
-  int steps = 0, term = 0, k = 0;
-  UNROLL for (int i = 0; i < MAX_TERMS; ++i) steps += ceil_div(terms.x[i].cols, S::DEPTH);
-  float sum[S::STRIPS][32] = {};
-  multiply<S, Stage<S, false, BACKWARD>>(sum, steps, [&](const auto& stage) {
+// Adds the terms from `term` up to `end`. The stages are free again afterwards.
+template <class Element, class S, bool TRANSPOSED>
+DEVICE void multiply_terms(float (&sum)[S::STRIPS][32], const Terms& terms, int term, int end, int top, int left) {
+  int steps = 0, k = 0;
+  for (int i = term; i < end; ++i) steps += ceil_div(terms.x[i].cols, S::DEPTH);
+  multiply<Element, S, Stage<S, false, TRANSPOSED>>(sum, steps, [&](const auto& stage) {
     stage.fill(terms.x[term], terms.w[term], top, left, k);
     k += S::DEPTH;
     if (k >= terms.x[term].cols) k = 0, ++term;
   });
-  finish<BACKWARD, S::STRIPS, 64>(e, sum, top + S::warp_top(), left + S::warp_left());
+  __syncthreads();
+}
+
+template <class S, bool BACKWARD>
+DEVICE void product(const Terms& terms, const Epilogue& e) {
+  follow_earlier_kernel();
+  const int2 tile = tile_at<8>(blockIdx.x, ceil_div(e.rows, S::ROWS), ceil_div(e.cols, S::COLS));
+  const int top = tile.y * S::ROWS, left = tile.x * S::COLS;
+  prefetch_extra<S::THREADS, S::ROWS, S::COLS>(e, top, left, threadIdx.x);
+  float sum[S::STRIPS][32] = {};
+  if (e.row_scales) {
+    multiply_terms<int8_t, S, false>(sum, terms, 0, 1, top, left);
+    Scales<S::STRIPS, 64>(e, top + S::warp_top(), left + S::warp_left()).apply(sum);
+  }
+  multiply_terms<bf16, S, BACKWARD>(sum, terms, e.row_scales ? 1 : 0, MAX_TERMS, top, left);
+  const Tile<S::ROWS, S::COLS> staged{dynamic_shared()};
+  UNROLL for (int i = 0; i < S::STRIPS; ++i) staged.write(sum[i], S::warp_top() + 16 * i, S::warp_left());
+  __syncthreads();
+  finish<BACKWARD, S::THREADS>(e, staged, top, left, threadIdx.x);
 }
 
 #define PRODUCT(name, S, backward)                                                                   \
@@ -99,11 +115,12 @@ PRODUCT(narrow_backward, Narrow, true)
 // `partials`; the last to arrive adds them up in a fixed order. `arrivals` is zero before and after.
 KERNEL(Narrow::THREADS)
 accumulate_outer(View<float> gradient, View<const bf16> x, View<const bf16> y, float* partials, unsigned* arrivals) {
+  follow_earlier_kernel();
   const int top = blockIdx.y * Narrow::ROWS, left = blockIdx.x * Narrow::COLS, shares = gridDim.z;
   const int steps = ceil_div(ceil_div(x.rows, Narrow::DEPTH), shares);
   int k = blockIdx.z * steps * Narrow::DEPTH;
   float sum[1][32] = {};
-  multiply<Narrow, Stage<Narrow, true, true>>(sum, steps, [&](const auto& stage) {
+  multiply<bf16, Narrow, Stage<Narrow, true, true>>(sum, steps, [&](const auto& stage) {
     stage.fill(x, y, top, left, k);
     k += Narrow::DEPTH;
   });

@@ -5,6 +5,7 @@ constexpr int THREADS = 128;
 
 // out[i] = table[index[i]], added to what is there if `accumulate`.
 KERNEL(THREADS) gather(View<bf16> out, View<const bf16> table, const int* index, int accumulate) {
+  follow_earlier_kernel();
   for (int col = threadIdx.x * 8; col < out.cols; col += THREADS * 8) {
     Eight v = load(table.at(index[blockIdx.x], col));
     if (accumulate) add(v, load(out.at(blockIdx.x, col)));
@@ -14,6 +15,7 @@ KERNEL(THREADS) gather(View<bf16> out, View<const bf16> table, const int* index,
 
 // out[index[i]] = rows[i]: the backward pass of gather, for distinct indices and a zeroed `out`.
 KERNEL(THREADS) scatter(View<bf16> out, View<const bf16> rows, const int* index) {
+  follow_earlier_kernel();
   for (int col = threadIdx.x * 8; col < out.cols; col += THREADS * 8) {
     store(out.at(index[blockIdx.x], col), load(rows.at(blockIdx.x, col)));
   }
@@ -21,6 +23,7 @@ KERNEL(THREADS) scatter(View<bf16> out, View<const bf16> rows, const int* index)
 
 // vectors[i] = the sum of rows starts[i] to starts[i + 1] of x, scaled to unit length by scales[i].
 KERNEL(THREADS) pool(View<float> vectors, float* scales, View<const bf16> x, const int* starts) {
+  follow_earlier_kernel();
   const int text = blockIdx.x;
   float squares = 0;
   for (int col = threadIdx.x; col < x.cols; col += THREADS) {
@@ -38,6 +41,7 @@ KERNEL(THREADS) pool(View<float> vectors, float* scales, View<const bf16> x, con
 KERNEL(THREADS)
 pool_backward(View<bf16> d_x, View<const float> d_vectors, View<const float> vectors, const float* scales,
               const int* starts) {
+  follow_earlier_kernel();
   const int text = blockIdx.x;
   float along = 0;
   for (int col = threadIdx.x; col < d_x.cols; col += THREADS)

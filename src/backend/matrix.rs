@@ -62,10 +62,14 @@ impl<T: Pod> Matrix<T> {
         Self { offset: self.offset + start * size_of::<T>(), rows, cols, ..self.clone() }
     }
 
+    /// The same rows as values of another size.
+    pub(super) fn cast<U: Pod>(&self) -> Matrix<U> {
+        let (memory, cols) = (self.memory.clone(), self.cols * size_of::<T>() / size_of::<U>());
+        Matrix { memory, offset: self.offset, rows: self.rows, cols, packed: self.packed, element: PhantomData }
+    }
+
     pub(super) fn as_bytes(&self) -> Matrix<u8> {
-        let bytes = self.count() * size_of::<T>();
-        let (memory, offset) = (self.memory.clone(), self.offset);
-        Matrix { memory, offset, rows: 1, cols: bytes, packed: self.packed, element: PhantomData }
+        self.reshape(0, 1, self.count()).cast()
     }
 
     /// Where the first value lies, on the host or on a card.

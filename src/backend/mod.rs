@@ -27,6 +27,10 @@ pub trait Backend: Send + Sync {
     fn budget(&self, limit: Option<usize>) -> usize;
     /// A forward pass gains nothing from more tokens than this.
     fn pass_tokens(&self) -> usize;
+    /// Runs `work`, and returns the kernels that it launched.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Timed>> {
+        work().map(|()| Vec::new())
+    }
     fn allocate(&self, bytes: usize) -> Result<Arena>;
     fn write_bytes(&self, to: &Matrix<u8>, bytes: &[u8]) -> Result<()>;
     /// Waits for all earlier operations.
@@ -38,11 +42,16 @@ pub trait Backend: Send + Sync {
     /// `out[index[i]] = rows[i]`; the other rows stay.
     fn scatter(&self, out: &Matrix<bf16>, rows: &Matrix<bf16>, index: &Matrix<u32>) -> Result<()>;
 
-    fn normalise(&self, y: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm) -> Result<()>;
+    fn quantise(&self, to: &Quantised, x: &Matrix<bf16>) -> Result<()>;
+    fn transpose(&self, out: &Matrix<bf16>, x: &Matrix<bf16>) -> Result<()>;
+
+    /// `copy` gets the output quantised, here and going backward.
+    fn normalise(&self, y: &Matrix<bf16>, copy: Option<&Quantised>, x: &Matrix<bf16>, norm: &Norm) -> Result<()>;
     /// `d_x` is the gradient of `x`, plus `residual`.
     fn normalise_backward(
         &self,
         d_x: &Matrix<bf16>,
+        copy: Option<&Quantised>,
         d_y: &Matrix<bf16>,
         x: &Matrix<bf16>,
         residual: Option<&Matrix<bf16>>,
@@ -80,6 +89,14 @@ pub trait Backend: Send + Sync {
     fn merge(&self, merged: &Matrix<bf16>, weight: &Matrix<f32>, b: &Matrix<f32>, a: &Matrix<f32>) -> Result<()>;
     /// `scores = queries documentsᵀ` in f32.
     fn similarities(&self, scores: &Matrix<f32>, queries: &Matrix<f32>, documents: &Matrix<f32>) -> Result<()>;
+}
+
+/// One launch of a kernel.
+pub struct Timed {
+    pub name: String,
+    /// In seconds since the timing began.
+    pub start: f64,
+    pub seconds: f64,
 }
 
 pub type Device = Arc<dyn Backend>;

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::Matrix;
+use super::{Arena, Matrix};
 
 /// Gate and up columns alternate in runs of this many.
 pub const GATE_RUN: usize = 32;
@@ -21,6 +21,35 @@ pub enum Direction {
 pub struct Term<'a> {
     pub x: &'a Matrix<bf16>,
     pub w: &'a Matrix<bf16>,
+}
+
+/// Rows are rotated in runs of this many values before they are rounded to INT8.
+pub const ROTATED_RUN: usize = 64;
+
+/// Rows as INT8, padded with zeros to whole runs. Each run is multiplied by the orthogonal Hadamard matrix, which
+/// spreads an outlier over it and leaves dot products as they were. A row's peak becomes ±127.
+#[derive(Clone)]
+pub struct Quantised {
+    pub values: Matrix<i8>,
+    /// `[rows, 1]`; not finite for a row that is not.
+    pub scales: Matrix<f32>,
+}
+
+impl Quantised {
+    pub fn take(arena: &mut Arena, rows: usize, cols: usize) -> Self {
+        Self { values: arena.take(rows, cols.next_multiple_of(ROTATED_RUN)), scales: arena.take(rows, 1) }
+    }
+
+    pub fn first(&self, rows: usize) -> Self {
+        Self { values: self.values.slice(0..rows), scales: self.scales.slice(0..rows) }
+    }
+}
+
+/// `x wᵀ` in either direction, summed exactly in integers and then scaled.
+#[derive(Clone, Copy)]
+pub struct IntegerTerm<'a> {
+    pub x: &'a Quantised,
+    pub w: &'a Quantised,
 }
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -48,11 +77,12 @@ pub struct Rope {
     pub columns: usize,
 }
 
-/// What happens to a product's f32 sum before it is rounded.
+/// What happens to a product's sum, which is rounded to bf16 before and after.
 #[derive(Clone, Copy)]
 pub enum Epilogue<'a> {
     Store,
     Scale(f32),
+    /// This may be the output itself.
     Add(&'a Matrix<bf16>),
     /// Forward only.
     Rope(&'a Rope),
@@ -62,9 +92,10 @@ pub enum Epilogue<'a> {
     ActivateBackward(Activation, &'a Matrix<bf16>),
 }
 
-/// `out = epilogue(Σ terms + bias)`, for one to four terms. All widths are multiples of 8.
+/// `out = epilogue(integer + Σ terms + bias)`, for one to four terms in all. All widths are multiples of 8.
 pub struct Product<'a> {
     pub out: &'a Matrix<bf16>,
+    pub integer: Option<IntegerTerm<'a>>,
     pub terms: &'a [Term<'a>],
     pub direction: Direction,
     /// `[1, N]`
@@ -77,7 +108,9 @@ impl Product<'_> {
     pub(super) fn shape(&self) -> (usize, usize) {
         let forward = self.direction == Direction::Forward;
         let outputs_and_inputs = |w: &Matrix<bf16>| if forward { w.shape() } else { (w.cols(), w.rows()) };
-        let (rows, cols) = (self.out.rows(), outputs_and_inputs(self.terms[0].w).0);
+        let rows = self.out.rows();
+        let cols = self.integer.map_or_else(|| outputs_and_inputs(self.terms[0].w).0, |term| term.w.values.rows());
+        assert!(self.integer.is_none_or(|IntegerTerm { x, w }| x.values.shape() == (rows, w.values.cols())));
         for term in self.terms {
             assert_eq!((term.x.rows(), outputs_and_inputs(term.w)), (rows, (cols, term.x.cols())));
             assert!(cols % 8 == 0 && term.x.cols() % 8 == 0, "widths {cols} and {}", term.x.cols());
@@ -160,7 +193,7 @@ pub struct Pool<'a> {
     pub starts: &'a Matrix<u32>,
 }
 
-/// Softmax cross-entropy over cosines, for B queries and C distinct documents of unit length.
+/// Softmax cross-entropy over cosines, for B queries and C distinct documents.
 pub struct Loss {
     pub queries: Matrix<f32>,
     pub documents: Matrix<f32>,
@@ -171,12 +204,24 @@ pub struct Loss {
     /// `[B, ⌈C/32⌉]` bits: the documents that are not this query's negatives.
     pub excluded: Matrix<u32>,
     pub temperature: f32,
+    /// The loss is the mean of those on the vectors cut to each of these widths, and of that on whole vectors.
+    pub cuts: Vec<usize>,
     /// `[B, 1]`, overwritten, like the rest.
     pub losses: Matrix<f32>,
+    /// Scratch, `[B, 1]` and `[B + C, 1]`.
     pub log_sums: Matrix<f32>,
+    pub units: Matrix<f32>,
     /// Gradients of the mean loss.
     pub d_queries: Matrix<f32>,
     pub d_documents: Matrix<f32>,
+}
+
+impl Loss {
+    /// Each width, and its share of the loss.
+    pub(super) fn widths(&self) -> impl Iterator<Item = (usize, f32)> {
+        let share = (1.0 + self.cuts.len() as f32).recip();
+        [self.queries.cols()].into_iter().chain(self.cuts.clone()).map(move |width| (width, share))
+    }
 }
 
 /// All trained values as flat arrays of one shape.

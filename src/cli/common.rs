@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::backend::{Choice, Machine};
-use crate::model::{Encoder, GIB, Overrides};
+use crate::model::{Encoder, GIB, Overrides, Precision};
 use crate::run;
 
 #[derive(clap::Args)]
@@ -15,6 +15,9 @@ pub struct ModelFlags {
     /// The most device memory to use [default: all that is free on a card; half of the machine's on a CPU]
     #[arg(long, value_name = "GIB", value_parser = bytes)]
     memory: Option<usize>,
+    /// The frozen weights' products. On a card, INT8 is faster and a little less exact [default: bf16]
+    #[arg(long)]
+    pub precision: Option<Precision>,
     /// Cut texts at this many tokens, prompt and special tokens included
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -48,6 +51,7 @@ impl ModelFlags {
         let machine = self.machine()?;
         let mut model = run::open_model(name, None)?;
         model.reading.apply(&self.overrides());
+        model.precision = self.precision.unwrap_or_default();
         Encoder::load(&machine, &model)
     }
 }

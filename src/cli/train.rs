@@ -85,7 +85,7 @@ impl Settings {
     /// Each flag that was given, and the `KEY=VALUE` that it stands for.
     pub fn assignments(&self, flags: &ModelFlags) -> Vec<(String, String)> {
         let reading = flags.overrides();
-        let flags: [(&str, Option<Value>); 12] = [
+        let flags: [(&str, Option<Value>); 13] = [
             ("model", self.model.clone().map(Into::into)),
             ("samples", self.samples.map(Into::into)),
             ("epochs", self.epochs.map(Into::into)),
@@ -95,6 +95,7 @@ impl Settings {
             ("warmup", self.warmup.map(Into::into)),
             ("holdout", self.holdout.map(Into::into)),
             ("seed", self.seed.map(Into::into)),
+            ("precision", flags.precision.map(|precision| precision.to_string().into())),
             ("max_tokens", reading.max_tokens.map(|limit| (limit as i64).into())),
             ("query_prompt", reading.query_prompt.map(Into::into)),
             ("document_prompt", reading.document_prompt.map(Into::into)),

@@ -28,12 +28,12 @@ pub struct Encoder {
 impl Encoder {
     /// The memory to encode with `model`, if its adapters come to `rank`.
     pub fn needs(device: &Device, model: &Pretrained, rank: usize) -> Needs {
-        let workspace =
-            Workspace { config: &model.config, pooling: model.reading.pooling, widths: [0; 4], keep: false };
+        let (config, pooling, int8) = (&model.config, model.reading.pooling, model.precision.in_encoding());
+        let workspace = Workspace { config, pooling, widths: [0; 4], keep: false, int8 };
         let bytes = |tokens, texts| {
             workspace.bytes(tokens, texts) + Arena::measure(|arena| arena.take::<f32>(texts, model.config.hidden))
         };
-        let (weights, longest) = (Network::needs(model, rank), model.reading.max_tokens);
+        let (weights, longest) = (Network::needs(model, rank, int8), model.reading.max_tokens);
         let least = weights.least.max(bytes(longest.max(FEW), FEW));
         Needs { least, most: least.max(bytes(longest.max(device.pass_tokens()).max(BLOCK), BLOCK)), ..weights }
     }
@@ -45,7 +45,12 @@ impl Encoder {
         // Vectors get an eighth of whatever there is beyond the least.
         let texts = (FEW + (bytes - needs.least) / 8 / (model.config.hidden * size_of::<f32>())).min(BLOCK);
         let arena = device.allocate(bytes)?;
-        Ok(Self { network: Network::load(device, model, arena.clone())?, tokenizer, arena, texts })
+        Ok(Self {
+            network: Network::load(device, model, model.precision.in_encoding(), arena.clone())?,
+            tokenizer,
+            arena,
+            texts,
+        })
     }
 
     pub fn dim(&self) -> usize {

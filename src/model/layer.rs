@@ -7,10 +7,10 @@ use anyhow::Result;
 use half::bf16;
 
 use super::config::{Block, Config, LayerConfig};
-use super::linear::{Applied, Linear};
+use super::linear::{Applied, Linear, Operand, Sum};
 use super::lora::Lora;
 use super::workspace::{Gradients, Packing, Saved};
-use crate::backend::{Attention, Backend, Direction, Epilogue, Matrix, Norm, Product, Rope, Term};
+use crate::backend::{Attention, Backend, Direction, Epilogue, Matrix, Norm, Rope};
 
 pub struct Layer {
     pub attention_norm: Norm,
@@ -38,7 +38,7 @@ impl LayerPass<'_> {
         let Self { device, config, layer, saved, .. } = *self;
         let [qkv, out, gate_up, down] = self.projections();
 
-        device.normalise(&saved.normed, &saved.input, &layer.attention_norm)?;
+        device.normalise(&saved.normed, saved.normed.copy.as_ref(), &saved.input, &layer.attention_norm)?;
         if let (Some(norm), Some(rope)) = (&layer.head_norm, self.rope) {
             self.project(&saved.raw_qkv, &qkv.forward()?, qkv, Epilogue::Store)?;
             device.normalise_heads(&saved.qkv, &saved.raw_qkv, norm, rope)?;
@@ -47,31 +47,33 @@ impl LayerPass<'_> {
         }
         device.attend(&self.attention())?;
 
-        let mut skip = if self.is(Block::PostNorm) { &saved.normed } else { &saved.input };
+        let mut skip = if self.is(Block::PostNorm) { &saved.normed.values } else { &saved.input };
         if let Some(picked) = &saved.picked {
             device.gather(&picked.skip, skip, &self.packing.picks, false)?;
             device.gather(&picked.attended, &saved.attended, &self.packing.picks, false)?;
             skip = &picked.skip;
         }
+        out.x.quantise(device)?;
         if !self.is(Block::Parallel) {
             self.project(&saved.middle, &out.forward()?, out, Epilogue::Add(skip))?;
-            skip = if self.is(Block::PostNorm) { &saved.mlp_normed } else { &saved.middle };
+            skip = if self.is(Block::PostNorm) { &saved.mlp_normed.values } else { &saved.middle };
         }
 
         if let Some(x) = self.mlp_norm_input() {
-            device.normalise(&saved.mlp_normed, x, &layer.mlp_norm)?;
+            device.normalise(&saved.mlp_normed, saved.mlp_normed.copy.as_ref(), x, &layer.mlp_norm)?;
         }
         let activate = Epilogue::Activate(config.activation, saved.gate_up.as_ref());
         self.project(&saved.inner, &gate_up.forward()?, gate_up, activate)?;
+        saved.inner.quantise(device)?;
         if self.is(Block::Parallel) {
-            self.project(output, &[out.forward()?, down.forward()?].concat(), out, Epilogue::Add(skip))
+            self.project(output, &down.forward()?.plus(out.forward()?), out, Epilogue::Add(skip))
         } else {
             self.project(output, &down.forward()?, down, Epilogue::Add(skip))
         }
     }
 
     /// Adds to the adapters' gradients. Without a `d_input`, it stops as soon as the last adapter has its share.
-    pub fn backward(&self, d_output: &Matrix<bf16>, d_input: Option<&Matrix<bf16>>, d: &Gradients) -> Result<()> {
+    pub fn backward(&self, d_output: &Operand, d_input: Option<&Operand>, d: &Gradients) -> Result<()> {
         let Self { device, config, layer, saved, .. } = *self;
         let [qkv, out, gate_up, down] = self.projections();
         let needs_qkv = d_input.is_some() || qkv.lora.is_some();
@@ -79,19 +81,20 @@ impl LayerPass<'_> {
         // Post-norm skips rejoin above a norm, and the others below it.
         let rejoin =
             |skip| if self.is(Block::PostNorm) { (Epilogue::Add(skip), None) } else { (Epilogue::Store, Some(skip)) };
-        let [d_gate_up, d_mlp_normed, d_middle] =
-            [&d.gate_up, &d.normed, &d.middle].map(|all| all.slice(0..d_output.rows()));
+        let [d_gate_up, d_middle] = [&d.gate_up, &d.middle].map(|all| all.first(d_output.rows()));
+        let d_mlp_normed = d.normed.slice(0..d_output.rows());
 
-        let (to_inner, mut to_normed, mut d_skip) = (down.backward(d_output)?, Vec::new(), d_output);
+        let (to_inner, mut to_normed, mut d_skip) = (down.backward(d_output)?, Sum::default(), d_output);
         if needs_middle || gate_up.lora.is_some() {
             let input = saved.gate_up.as_ref().expect("the forward pass kept its activations");
             self.project_back(&d_gate_up, &to_inner, Epilogue::ActivateBackward(config.activation, input))?;
+            d_gate_up.quantise(device)?;
             to_normed = gate_up.backward(&d_gate_up)?;
         }
         if let Some(x) = self.mlp_norm_input().filter(|_| needs_middle) {
-            let (above, below) = rejoin(d_output);
+            let (above, below) = rejoin(&d_output.values);
             self.project_back(&d_mlp_normed, &std::mem::take(&mut to_normed), above)?;
-            device.normalise_backward(&d_middle, &d_mlp_normed, x, below, &layer.mlp_norm)?;
+            device.normalise_backward(&d_middle, d_middle.copy.as_ref(), &d_mlp_normed, x, below, &layer.mlp_norm)?;
             d_skip = &d_middle;
         }
 
@@ -99,6 +102,7 @@ impl LayerPass<'_> {
         if !needs_qkv {
             return Ok(());
         }
+        let mut d_skip = &d_skip.values;
         if saved.picked.is_some() {
             self.project_back(&d.picked_attended, &to_attended, Epilogue::Store)?;
             for (all, picked) in [(&d.attended, &d.picked_attended), (&d.spread_skip, d_skip)] {
@@ -113,12 +117,13 @@ impl LayerPass<'_> {
         if let (Some(norm), Some(rope)) = (&layer.head_norm, self.rope) {
             device.normalise_heads_backward(&d.qkv, &saved.raw_qkv, norm, rope)?;
         }
-        to_normed.extend(qkv.backward(&d.qkv)?);
+        d.qkv.quantise(device)?;
+        let to_normed = to_normed.plus(qkv.backward(&d.qkv)?);
 
         let Some(d_input) = d_input else { return Ok(()) };
         let (above, below) = rejoin(d_skip);
         self.project_back(&d.normed, &to_normed, above)?;
-        device.normalise_backward(d_input, &d.normed, &saved.input, below, &layer.attention_norm)
+        device.normalise_backward(d_input, d_input.copy.as_ref(), &d.normed, &saved.input, below, &layer.attention_norm)
     }
 
     fn is(&self, block: Block) -> bool {
@@ -159,12 +164,11 @@ impl LayerPass<'_> {
         }
     }
 
-    fn project(&self, out: &Matrix<bf16>, terms: &[Term], biased: Applied, epilogue: Epilogue) -> Result<()> {
-        let bias = biased.linear.bias.as_ref();
-        self.device.multiply(&Product { out, terms, direction: Direction::Forward, bias, epilogue })
+    fn project(&self, out: &Matrix<bf16>, sum: &Sum, biased: Applied, epilogue: Epilogue) -> Result<()> {
+        sum.write(self.device, out, Direction::Forward, biased.linear.bias.as_ref(), epilogue)
     }
 
-    fn project_back(&self, out: &Matrix<bf16>, terms: &[Term], epilogue: Epilogue) -> Result<()> {
-        self.device.multiply(&Product { out, terms, direction: Direction::Backward, bias: None, epilogue })
+    fn project_back(&self, out: &Matrix<bf16>, sum: &Sum, epilogue: Epilogue) -> Result<()> {
+        sum.write(self.device, out, Direction::Backward, None, epilogue)
     }
 }

@@ -11,9 +11,10 @@ use super::config::{Block, Config, Positions};
 use super::layer::Layer;
 use super::linear::Linear;
 use super::lora::Layout;
+use super::precision::Int8;
 use super::projection::{Fused, Projection, layer_path};
 use super::tensors::{Tensor, Tensors};
-use crate::backend::{Arena, Backend, Matrix, Norm, Number, runs};
+use crate::backend::{Arena, Backend, Matrix, Norm, Number, Quantised, runs};
 
 /// Weights pass through the host this many rows at a time.
 const ROWS: usize = 1024;
@@ -33,40 +34,54 @@ pub struct Source<'a> {
     pub device: &'a dyn Backend,
     pub tensors: &'a Tensors,
     pub adapter: &'a Adapter,
-    /// At least `merge_bytes`.
+    /// At least `scratch_bytes`.
     pub scratch: Arena,
 }
 
 /// Without a source it only lays the weights out, which is how they are measured.
 struct Loader<'a> {
     config: &'a Config,
+    int8: Int8,
     arena: &'a mut Arena,
     source: Option<&'a Source<'a>>,
 }
 
 impl Frozen {
-    pub fn bytes(config: &Config, max_tokens: usize) -> usize {
-        Arena::measure(|arena| Loader { config, arena, source: None }.frozen(max_tokens))
+    pub fn bytes(config: &Config, max_tokens: usize, int8: Int8) -> usize {
+        Arena::measure(|arena| Loader { config, int8, arena, source: None }.frozen(max_tokens))
     }
 
-    /// The scratch that merging an adapter of this rank needs.
-    pub fn merge_bytes(config: &Config, rank: usize) -> usize {
+    /// The scratch that quantising, and merging an adapter of this rank, need.
+    pub fn scratch_bytes(config: &Config, rank: usize, int8: Int8) -> usize {
         let layouts = Fused::ALL.map(|fused| Layout { config, fused, targets: &Projection::ALL, rank });
-        let bytes = layouts.map(|layout| Arena::measure(|arena| merge_scratch(&layout, arena)));
-        if rank == 0 { 0 } else { bytes.into_iter().fold(0, usize::max) }
+        layouts.iter().map(|layout| Arena::measure(|arena| Scratch::lay_out(layout, int8, arena))).fold(0, usize::max)
     }
 
-    pub fn load(config: &Config, max_tokens: usize, source: &Source) -> Result<Self> {
-        let arena = &mut source.device.allocate(Self::bytes(config, max_tokens))?;
-        Loader { config, arena, source: Some(source) }.frozen(max_tokens)
+    pub fn load(config: &Config, max_tokens: usize, int8: Int8, source: &Source) -> Result<Self> {
+        let arena = &mut source.device.allocate(Self::bytes(config, max_tokens, int8))?;
+        Loader { config, int8, arena, source: Some(source) }.frozen(max_tokens)
     }
 }
 
-/// Room for an adapter's `a`, and for a block of rows of its `b` and of the weight.
-fn merge_scratch(layout: &Layout, arena: &mut Arena) -> [Matrix<f32>; 3] {
-    let ((outputs, inputs), width) = (layout.fused.shape(layout.config), layout.width());
-    [(width, inputs), (ROWS.min(outputs), width), (ROWS.min(outputs), inputs)]
-        .map(|(rows, cols)| arena.take(rows, cols))
+/// What loading one fused weight passes through.
+struct Scratch {
+    /// An adapter's `a`, and a block of rows of its `b` and of the weight.
+    merge: Option<[Matrix<f32>; 3]>,
+    /// The weight in bf16, if it is not kept so.
+    weight: Option<Matrix<bf16>>,
+    transposed: Option<Matrix<bf16>>,
+}
+
+impl Scratch {
+    fn lay_out(layout: &Layout, int8: Int8, arena: &mut Arena) -> Self {
+        let ((outputs, inputs), width) = (layout.fused.shape(layout.config), layout.width());
+        let shapes = [(width, inputs), (ROWS.min(outputs), width), (ROWS.min(outputs), inputs)];
+        Self {
+            merge: (width > 0).then(|| shapes.map(|(rows, cols)| arena.take(rows, cols))),
+            weight: int8.forward.then(|| arena.take(outputs, inputs)),
+            transposed: int8.backward.then(|| arena.take(inputs, outputs)),
+        }
+    }
 }
 
 /// Rows of `cols` values, each from the one of `parts`, and the row in it, that `origin` names.
@@ -120,34 +135,18 @@ impl Loader<'_> {
     fn linear(&mut self, layer: usize, fused: Fused) -> Result<Linear> {
         let (config, (outputs, inputs)) = (self.config, fused.shape(self.config));
         let origin = |row| fused.origin(config, row);
-        let mut weight = self.matrix((outputs, inputs), |source, to| {
-            let (parts, device) = (source.parts(config, layer, fused, "weight")?, source.device);
-            let layout = Layout { config, fused, targets: &source.adapter.targets(), rank: source.adapter.rank };
-            let width = layout.width();
-            if width == 0 {
-                let copy =
-                    |rows: Range<usize>| device.write(&to.slice(rows.clone()), &collect(&parts, rows, inputs, origin));
-                return runs(outputs, ROWS).into_iter().try_for_each(copy);
-            }
-            let mut flat = vec![0.0; layout.bounds().1];
-            layout.pack(source.adapter, layer, &mut flat);
-            let (flat_a, flat_b) = flat.split_at_mut(layout.bounds().0);
-            flat_b.iter_mut().for_each(|value| *value *= source.adapter.scale());
-            let [a, b, weight] = merge_scratch(&layout, &mut source.scratch.clone());
-            device.write(&a, &flat_a[..a.count()])?;
-            runs(outputs, ROWS).into_iter().try_for_each(|rows| {
-                let (b, weight) = (b.slice(0..rows.len()), weight.slice(0..rows.len()));
-                device.write(&b, &flat_b[rows.start * width..rows.end * width])?;
-                device.write(&weight, &collect(&parts, rows.clone(), inputs, origin))?;
-                device.merge(&to.slice(rows), &weight, &b, &a)
-            })
-        })?;
-        self.source.inspect(|source| source.device.pack(&mut weight));
+        let mut linear = Linear {
+            weight: (!self.int8.forward).then(|| self.arena.take(outputs, inputs)),
+            quantised: [(self.int8.forward, outputs, inputs), (self.int8.backward, inputs, outputs)]
+                .map(|(is_wanted, rows, cols)| is_wanted.then(|| Quantised::take(self.arena, rows, cols))),
+            bias: None,
+        };
+        self.source.map(|source| source.fill(&mut linear, config, layer, fused, self.int8)).transpose()?;
         let fill_bias = |source: &Source, to: &Matrix<f32>| {
             source.device.write(to, &collect(&source.parts(config, layer, fused, "bias")?, 0..outputs, 1, origin))
         };
         let bias = fused.has_bias(config).then(|| self.matrix((1, outputs), fill_bias)).transpose()?;
-        Ok(Linear { weight, bias })
+        Ok(Linear { bias, ..linear })
     }
 
     /// The norm that a layer starts with; the one after the last layer is the final norm.
@@ -218,6 +217,41 @@ impl Loader<'_> {
 }
 
 impl Source<'_> {
+    /// INT8 copies are made from the weight after the merge, which starts from the checkpoint's own values.
+    fn fill(&self, linear: &mut Linear, config: &Config, layer: usize, fused: Fused, int8: Int8) -> Result<()> {
+        let layout = Layout { config, fused, targets: &self.adapter.targets(), rank: self.adapter.rank };
+        let scratch = Scratch::lay_out(&layout, int8, &mut self.scratch.clone());
+        let weight = linear.weight.as_ref().or(scratch.weight.as_ref()).expect("a weight is kept or in scratch");
+        self.merge(weight, &layout, layer, scratch.merge)?;
+        scratch.transposed.iter().try_for_each(|transposed| self.device.transpose(transposed, weight))?;
+        for (to, from) in linear.quantised.iter().zip([Some(weight), scratch.transposed.as_ref()]) {
+            to.iter().zip(from).try_for_each(|(to, from)| self.device.quantise(to, from))?;
+        }
+        linear.weight.iter_mut().for_each(|weight| self.device.pack(weight));
+        Ok(())
+    }
+
+    fn merge(&self, to: &Matrix<bf16>, layout: &Layout, layer: usize, scratch: Option<[Matrix<f32>; 3]>) -> Result<()> {
+        let (&Layout { config, fused, .. }, device, width) = (layout, self.device, layout.width());
+        let (parts, origin) = (self.parts(config, layer, fused, "weight")?, |row| fused.origin(config, row));
+        let mut blocks = runs(to.rows(), ROWS).into_iter();
+        let Some([a, b, weight]) = scratch else {
+            return blocks
+                .try_for_each(|rows| device.write(&to.slice(rows.clone()), &collect(&parts, rows, to.cols(), origin)));
+        };
+        let mut flat = vec![0.0; layout.bounds().1];
+        layout.pack(self.adapter, layer, &mut flat);
+        let (flat_a, flat_b) = flat.split_at_mut(layout.bounds().0);
+        flat_b.iter_mut().for_each(|value| *value *= self.adapter.scale());
+        device.write(&a, &flat_a[..a.count()])?;
+        blocks.try_for_each(|rows| {
+            let (b, weight) = (b.slice(0..rows.len()), weight.slice(0..rows.len()));
+            device.write(&b, &flat_b[rows.start * width..rows.end * width])?;
+            device.write(&weight, &collect(&parts, rows.clone(), to.cols(), origin))?;
+            device.merge(&to.slice(rows), &weight, &b, &a)
+        })
+    }
+
     /// The `weight` or `bias` tensor of each part.
     fn parts(&self, config: &Config, layer: usize, fused: Fused, kind: &str) -> Result<Vec<&Tensor>> {
         let tensor = |part: &Projection| {

@@ -6,6 +6,7 @@ use super::config::Config;
 use super::layer::LayerPass;
 use super::load::{Frozen, Source};
 use super::lora::Trainable;
+use super::precision::Int8;
 use super::pretrained::Pretrained;
 use super::reading::Pooling;
 use super::tokenizer::Tokens;
@@ -43,6 +44,7 @@ pub struct Network {
     pub device: Device,
     pub config: Config,
     pooling: Pooling,
+    int8: Int8,
     frozen: Frozen,
 }
 
@@ -54,17 +56,17 @@ pub struct Pass {
 }
 
 impl Network {
-    /// The memory for `model`'s weights, and for merging adapters of `rank` in all into them.
-    pub fn needs(model: &Pretrained, rank: usize) -> Needs {
-        let merge = Frozen::merge_bytes(&model.config, rank);
-        Needs { fixed: Frozen::bytes(&model.config, model.reading.max_tokens), least: merge, most: merge }
+    /// The memory for `model`'s weights, and for quantising them and merging adapters of `rank` in all into them.
+    pub fn needs(model: &Pretrained, rank: usize, int8: Int8) -> Needs {
+        let scratch = Frozen::scratch_bytes(&model.config, rank, int8);
+        Needs { fixed: Frozen::bytes(&model.config, model.reading.max_tokens, int8), least: scratch, most: scratch }
     }
 
     /// Loads the weights with the model's finished adapters merged in. `scratch` is free again afterwards.
-    pub fn load(device: &Device, model: &Pretrained, scratch: Arena) -> Result<Self> {
+    pub fn load(device: &Device, model: &Pretrained, int8: Int8, scratch: Arena) -> Result<Self> {
         let source = Source { device: &**device, tensors: &model.weights()?, adapter: &model.adapter, scratch };
-        let frozen = Frozen::load(&model.config, model.reading.max_tokens, &source)?;
-        Ok(Self { device: device.clone(), config: model.config.clone(), pooling: model.reading.pooling, frozen })
+        let frozen = Frozen::load(&model.config, model.reading.max_tokens, int8, &source)?;
+        Ok(Self { device: device.clone(), config: model.config.clone(), pooling: model.reading.pooling, int8, frozen })
     }
 
     pub fn workspace(&self, trainable: Option<&Trainable>, keep: bool) -> Workspace<'_> {
@@ -73,6 +75,7 @@ impl Network {
             pooling: self.pooling,
             widths: trainable.map_or([0; 4], Trainable::widths),
             keep,
+            int8: self.int8,
         }
     }
 
@@ -100,7 +103,7 @@ impl Network {
         for index in 0..layers.len() {
             self.layer(&pass, trainable, index).forward(layers.get(index + 1).map_or(output, |next| &next.input))?;
         }
-        device.normalise(final_normed, output, &self.frozen.final_norm)?;
+        device.normalise(final_normed, None, output, &self.frozen.final_norm)?;
         device.pool(&pass.pool(), final_normed)?;
         Ok(pass)
     }
@@ -109,9 +112,17 @@ impl Network {
     pub fn backward(&self, trainable: &Trainable, pass: Pass, d_vectors: &Matrix<f32>) -> Result<()> {
         let Activations { layers, output, gradients, .. } = &pass.activations;
         let d = gradients.as_ref().expect("the forward pass kept its activations");
-        let [d_normed, mut d_output] = [&d.normed, &d.stream[layers.len() % 2]].map(|all| all.slice(0..output.rows()));
+        let d_normed = d.normed.slice(0..output.rows());
+        let mut d_output = d.stream[layers.len() % 2].first(output.rows());
         self.device.pool_backward(&pass.pool(), &d_normed, d_vectors)?;
-        self.device.normalise_backward(&d_output, &d_normed, output, None, &self.frozen.final_norm)?;
+        self.device.normalise_backward(
+            &d_output,
+            d_output.copy.as_ref(),
+            &d_normed,
+            output,
+            None,
+            &self.frozen.final_norm,
+        )?;
         for index in (0..layers.len()).rev() {
             let d_input = &d.stream[index % 2];
             self.layer(&pass, Some(trainable), index).backward(&d_output, (index > 0).then_some(d_input), d)?;

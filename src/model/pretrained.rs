@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::adapter::Adapter;
 use super::config::{Config, Keys};
+use super::precision::Precision;
 use super::read_json;
 use super::reading::Reading;
 use super::tensors::Tensors;
@@ -38,6 +39,8 @@ pub struct Pretrained {
     pub reading: Reading,
     /// Every finished adapter, joined. It is merged as the weights load.
     pub adapter: Adapter,
+    /// For encoding. A stage of training has its own.
+    pub precision: Precision,
 }
 
 impl Pretrained {
@@ -79,6 +82,7 @@ impl Pretrained {
             config,
             reading,
             adapter: Adapter::default(),
+            precision: Precision::default(),
         })
     }
 

@@ -7,10 +7,12 @@ use anyhow::Result;
 use half::bf16;
 
 use super::config::{Block, Config};
+use super::linear::Operand;
+use super::precision::Int8;
 use super::projection::Fused;
 use super::reading::Pooling;
 use super::tokenizer::Tokens;
-use crate::backend::{self, Arena, Backend, Matrix, SPAN};
+use crate::backend::{self, Arena, Backend, Matrix, Quantised, SPAN};
 
 /// Texts laid end to end, with no padding. Each is a column of indices, except for `spans`.
 pub struct Packing {
@@ -26,23 +28,23 @@ pub struct Packing {
 /// The pooled tokens' rows, for a last layer that goes on with those alone.
 pub struct Picked {
     pub skip: Matrix<bf16>,
-    pub attended: Matrix<bf16>,
+    pub attended: Operand,
 }
 
 /// One layer's activations. What the backward pass does not read is shared with the other layers.
 pub struct Saved {
     pub input: Matrix<bf16>,
-    pub normed: Matrix<bf16>,
+    pub normed: Operand,
     /// Before the heads' norms, where there are such.
     pub raw_qkv: Matrix<bf16>,
     pub qkv: Matrix<bf16>,
     pub log_sums: Matrix<f32>,
-    pub attended: Matrix<bf16>,
+    pub attended: Operand,
     pub picked: Option<Picked>,
     pub middle: Matrix<bf16>,
-    pub mlp_normed: Matrix<bf16>,
+    pub mlp_normed: Operand,
     pub gate_up: Option<Matrix<bf16>>,
-    pub inner: Matrix<bf16>,
+    pub inner: Operand,
     /// By `Fused`.
     pub narrow: [Matrix<bf16>; 4],
 }
@@ -50,15 +52,15 @@ pub struct Saved {
 /// Gradients of activations, which every layer uses in turn.
 pub struct Gradients {
     /// Of the layers' inputs, by parity.
-    pub stream: [Matrix<bf16>; 2],
-    pub gate_up: Matrix<bf16>,
+    pub stream: [Operand; 2],
+    pub gate_up: Operand,
     pub normed: Matrix<bf16>,
-    pub middle: Matrix<bf16>,
+    pub middle: Operand,
     pub picked_attended: Matrix<bf16>,
     pub spread_skip: Matrix<bf16>,
     pub attended: Matrix<bf16>,
     pub deltas: Matrix<f32>,
-    pub qkv: Matrix<bf16>,
+    pub qkv: Operand,
 }
 
 pub struct Activations {
@@ -79,6 +81,7 @@ pub struct Workspace<'a> {
     pub widths: [usize; 4],
     /// Whether a backward pass follows.
     pub keep: bool,
+    pub int8: Int8,
 }
 
 impl Workspace<'_> {
@@ -132,6 +135,18 @@ impl Workspace<'_> {
         let pooled = if picks { texts } else { tokens };
         let adapted = |fused: Fused| keep && self.widths[fused as usize] > 0;
 
+        // No INT8 copy is read after its own layer.
+        let [normed, attended, inner] = [hidden, config.query_width(), config.inner]
+            .map(|cols| self.int8.forward.then(|| Quantised::take(arena, tokens, cols)));
+        let operand = |copy: &Option<Quantised>, values: Matrix<bf16>| Operand {
+            copy: copy.as_ref().map(|copy| copy.first(values.rows())),
+            values,
+        };
+        let gradient = |arena: &mut Arena, cols| Operand {
+            values: arena.take(tokens, cols),
+            copy: self.int8.backward.then(|| Quantised::take(arena, tokens, cols)),
+        };
+
         // Each kind of activation is one matrix for all layers, unless it is kept.
         let mut shared = BTreeMap::new();
         let mut layer = |arena: &mut Arena, index: usize| {
@@ -146,15 +161,16 @@ impl Workspace<'_> {
             };
             let own_mlp_norm = !parallel || is_picked;
             let normed_is_read = adapted(Fused::Qkv) || !own_mlp_norm && adapted(Fused::GateUp);
+            let mlp_normed_is_read = own_mlp_norm && adapted(Fused::GateUp);
             Saved {
                 input: place(("input", index % 2), keep, tokens, hidden),
-                normed: place(("normed", 0), normed_is_read, tokens, hidden),
+                normed: operand(&normed, place(("normed", 0), normed_is_read, tokens, hidden)),
                 raw_qkv: place(("raw_qkv", 0), keep, tokens, if config.head_norm { qkv } else { 0 }),
                 qkv: place(("qkv", 0), keep, tokens, qkv),
-                attended: place(("attended", 0), keep, tokens, config.query_width()),
+                attended: operand(&attended, place(("attended", 0), keep, tokens, config.query_width())),
                 middle: place(("middle", 0), keep, tail, if parallel { 0 } else { hidden }),
-                mlp_normed: place(("mlp_normed", 0), own_mlp_norm && adapted(Fused::GateUp), tail, hidden),
-                inner: place(("inner", 0), adapted(Fused::Down), tail, config.inner),
+                mlp_normed: operand(&normed, place(("mlp_normed", 0), mlp_normed_is_read, tail, hidden)),
+                inner: operand(&inner, place(("inner", 0), adapted(Fused::Down), tail, config.inner)),
                 narrow: std::array::from_fn(|i| {
                     place(("narrow", i), keep, if i == 0 { tokens } else { tail }, self.widths[i])
                 }),
@@ -162,7 +178,7 @@ impl Workspace<'_> {
                 log_sums: arena.take(config.heads, tokens),
                 picked: is_picked.then(|| Picked {
                     skip: arena.take(texts, hidden),
-                    attended: arena.take(texts, config.query_width()),
+                    attended: operand(&attended, arena.take(texts, config.query_width())),
                 }),
             }
         };
@@ -179,15 +195,15 @@ impl Workspace<'_> {
             final_normed: arena.take(pooled, hidden),
             scales: arena.take(texts, 1),
             gradients: keep.then(|| Gradients {
-                stream: [arena.take(tokens, hidden), arena.take(tokens, hidden)],
-                gate_up: arena.take(tokens, gate_up),
+                stream: [gradient(arena, hidden), gradient(arena, hidden)],
+                gate_up: gradient(arena, gate_up),
                 normed: arena.take(tokens, hidden),
-                middle: arena.take(tokens, hidden),
+                middle: gradient(arena, hidden),
                 picked_attended: arena.take(texts, config.query_width()),
                 spread_skip: arena.take(tokens, hidden),
                 attended: arena.take(tokens, config.query_width()),
                 deltas: arena.take(config.heads, tokens),
-                qkv: arena.take(tokens, qkv),
+                qkv: gradient(arena, qkv),
             }),
         }
     }

@@ -8,7 +8,7 @@ use toml::Value;
 use super::sampling::Sampling;
 use crate::data::{INDIC_SQUAD, LANGUAGES, Source};
 use crate::error::problem;
-use crate::model::Projection;
+use crate::model::{Precision, Projection};
 
 /// A run folder from before a setting existed gets its default.
 #[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
@@ -31,6 +31,11 @@ pub struct Stage {
     pub rank: usize,
     /// Twice the rank if absent.
     pub alpha: Option<f64>,
+    #[serde(default)]
+    pub precision: Precision,
+    /// An 8-bit stage starts only if its first gradient has this cosine with bf16's.
+    #[serde(default = "default_min_cosine")]
+    pub min_cosine: f64,
     /// The widths, besides the model's own, that vectors are trained to be cut to. Descending, and at most 8.
     #[serde(default)]
     pub matryoshka: Vec<usize>,
@@ -52,6 +57,10 @@ fn default_floor() -> f64 {
     0.25
 }
 
+fn default_min_cosine() -> f64 {
+    0.9
+}
+
 /// The paper's settings.
 impl Default for Stage {
     fn default() -> Self {
@@ -71,6 +80,8 @@ impl Default for Stage {
             targets: vec![Projection::Q, Projection::V],
             rank: 16,
             alpha: None,
+            precision: Precision::Bf16,
+            min_cosine: default_min_cosine(),
             matryoshka: Vec::new(),
             sampling: Sampling::default(),
             floor: default_floor(),
@@ -83,10 +94,10 @@ impl Default for Stage {
 
 impl Stage {
     #[rustfmt::skip]
-    pub const KEYS: [&str; 21] = [
+    pub const KEYS: [&str; 23] = [
         "name", "data", "samples", "negatives", "epochs", "steps", "batch", "lr", "warmup", "weight_decay", "clip",
         "temperature", "targets", "rank", "alpha", "matryoshka", "sampling", "floor", "validate_every",
-        "validation_passages", "keep_best",
+        "validation_passages", "keep_best", "precision", "min_cosine",
     ];
 
     pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
@@ -120,6 +131,8 @@ impl Stage {
             "targets" => self.targets = targets(value)?,
             "rank" => self.rank = count(1, 256)?,
             "alpha" => self.alpha = Some(positive()?),
+            "precision" => self.precision = checked(&value, |_| true, "bf16, int8-backward or int8")?,
+            "min_cosine" => self.min_cosine = checked(&value, |x| (-1.0..=1.0).contains(x), "a number from -1 to 1")?,
             "matryoshka" => self.matryoshka = widths(value)?,
             "sampling" => self.sampling = Sampling::parse(&value)?,
             "floor" => self.floor = fraction()?,

@@ -6,6 +6,7 @@ mod held;
 mod interrupt;
 mod meter;
 mod plan;
+mod precision;
 mod sampler;
 mod stage;
 mod step;

@@ -8,6 +8,7 @@ use super::batch::Batch;
 use super::count::tokens_per_row;
 use super::interrupt::Interrupt;
 use super::meter::Meter;
+use super::precision;
 use super::sampler::{self, Sampler};
 use super::step::{self, Trainer};
 use super::validation::Validation;
@@ -44,7 +45,9 @@ pub fn train(
         None => {
             let rng = &mut sampler::stream(seed, number, 0);
             let fresh = Adapter::fresh(&model.config, &stage.targets, stage.rank, stage.alpha(), rng);
-            (Trainer::new(device, &model, stage, &fresh, budget)?, 0)
+            let load = |stage: &_| Trainer::new(device, &model, stage, &fresh, budget);
+            let first = || Batch::drawn(tokenizer, sources, &Sampler::new(stage, sources, seed, number).draw());
+            (precision::checked(stage, load, first)?, 0)
         }
     };
 

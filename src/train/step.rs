@@ -6,7 +6,7 @@
 use anyhow::{Result, ensure};
 
 use super::batch::Batch;
-use crate::backend::{Arena, Device, Loss, Matrix, Update};
+use crate::backend::{Arena, Device, Loss, Matrix, Parameters, Update};
 use crate::error::problem;
 use crate::model::{Adapter, Config, Needs, Network, Pretrained, Tokens, Trainable, Workspace};
 use crate::recipe::Stage;
@@ -20,7 +20,7 @@ struct Whole {
 }
 
 impl Whole {
-    fn lay_out(arena: &mut Arena, config: &Config, queries: usize, documents: usize, temperature: f32) -> Self {
+    fn lay_out(arena: &mut Arena, config: &Config, queries: usize, documents: usize, stage: &Stage) -> Self {
         let texts = queries + documents;
         let (vectors, d_vectors) = (arena.take(texts, config.hidden), arena.take(texts, config.hidden));
         let loss = Loss {
@@ -29,9 +29,11 @@ impl Whole {
             targets: arena.take(queries, 1),
             log_counts: arena.take(documents, 1),
             excluded: arena.take(queries, documents.div_ceil(32)),
-            temperature,
+            temperature: stage.temperature as f32,
+            cuts: stage.matryoshka.clone(),
             losses: arena.take(queries, 1),
             log_sums: arena.take(queries, 1),
+            units: arena.take(texts, 1),
             d_queries: d_vectors.slice(0..queries),
             d_documents: d_vectors.slice(queries..texts),
         };
@@ -60,9 +62,10 @@ impl Trainer {
         let (config, longest, mut widths) = (&model.config, model.reading.max_tokens, [0; 4]);
         let adapter = Arena::measure(|arena| widths = Self::trainable(config, stage, arena).widths());
         let documents = stage.batch * (1 + stage.negatives);
-        let whole = Arena::measure(|arena| Whole::lay_out(arena, config, stage.batch, documents, 1.0));
-        let workspace = Workspace { config, pooling: model.reading.pooling, widths, keep: true };
-        let (weights, texts) = (Network::needs(model, merged_rank), stage.batch + documents);
+        let whole = Arena::measure(|arena| Whole::lay_out(arena, config, stage.batch, documents, stage));
+        let int8 = stage.precision.in_training();
+        let workspace = Workspace { config, pooling: model.reading.pooling, widths, keep: true, int8 };
+        let (weights, texts) = (Network::needs(model, merged_rank, int8), stage.batch + documents);
         let [least, most] = [1, texts].map(|texts| weights.least.max(whole + workspace.bytes(texts * longest, texts)));
         Needs { fixed: weights.fixed + adapter, least, most }
     }
@@ -78,12 +81,22 @@ impl Trainer {
             device.allocate(Arena::measure(|arena| Self::trainable(&model.config, stage, arena)) + working)?;
         let trainable = Self::trainable(&model.config, stage, &mut arena);
         trainable.start(&**device, adapter)?;
-        Ok(Self { network: Network::load(device, model, arena.clone())?, trainable, stage: stage.clone(), arena })
+        let network = Network::load(device, model, stage.precision.in_training(), arena.clone())?;
+        Ok(Self { network, trainable, stage: stage.clone(), arena })
     }
 
     /// Adds the gradient of the batch's mean loss to the adapter's, and returns each query's loss.
     pub fn accumulate(&self, batch: &Batch) -> Result<Vec<f32>> {
         self.network.device.read(&self.enqueue_gradient(batch)?.loss.losses)
+    }
+
+    /// The gradient of the batch's mean loss, as one flat array. It leaves no trace in the trainer.
+    pub fn gradient(&self, batch: &Batch) -> Result<Vec<f32>> {
+        let (device, Parameters { gradients, live, .. }) = (&self.network.device, &self.trainable.parameters);
+        self.enqueue_gradient(batch)?;
+        let flat = device.read(gradients)?.into_iter().zip(device.read(live)?);
+        device.zero(gradients)?;
+        Ok(flat.filter(|&(_, live)| live != 0).map(|(value, _)| value).collect())
     }
 
     /// Step `number`, counted from 1. If the loss or the gradient is not finite, the adapter stays as it was.
@@ -103,7 +116,7 @@ impl Trainer {
         let (network, trainable, texts) = (&self.network, &self.trainable, &batch.texts);
         let (device, mut arena) = (&network.device, self.arena.clone());
         let (queries, documents) = (batch.targets.len(), batch.log_counts.len());
-        let whole = Whole::lay_out(&mut arena, &network.config, queries, documents, self.stage.temperature as f32);
+        let whole = Whole::lay_out(&mut arena, &network.config, queries, documents, &self.stage);
         device.write(&whole.loss.targets, &batch.targets)?;
         device.write(&whole.loss.log_counts, &batch.log_counts)?;
         device.write(&whole.loss.excluded, &batch.excluded)?;

@@ -11,6 +11,7 @@ mod mine;
 mod mock_hub;
 mod models;
 mod paper_hub;
+mod precision;
 mod released;
 mod resume;
 mod safeguards;

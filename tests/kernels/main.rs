@@ -1,7 +1,18 @@
 //! Each kernel against its CPU twin, on sizes that end in the middle of a tile. The parity tests tie the twins to PyTorch.
 
+/// Each of these functions of a device, as a test on the CPU and as one on the card.
+macro_rules! on_both {
+    ($($test:ident),+) => {
+        vec![$(
+            common::on(Choice::Cpu, format!("cpu::{}", stringify!($test)), $test),
+            common::on_card(format!("cuda::{}", stringify!($test)), $test),
+        )+]
+    };
+}
+
 #[path = "../common/mod.rs"]
 mod common;
+mod integers;
 mod products;
 mod rows;
 mod training;
@@ -41,6 +52,10 @@ impl Bench {
 
     fn values(&mut self, count: usize, size: f32) -> Vec<f32> {
         (0..count).map(|_| self.rng.random_range(-size..size)).collect()
+    }
+
+    fn bytes(&mut self, count: usize) -> Vec<i8> {
+        (0..count).map(|_| self.rng.random_range(-127..=127)).collect()
     }
 
     fn random<T: Number>(&mut self, rows: usize, cols: usize, size: f32) -> Matrix<T> {
@@ -99,5 +114,7 @@ fn twin(name: String, test: impl Fn(&mut Bench) + Send + 'static) -> Trial {
 }
 
 fn main() {
-    common::run([products::trials(), rows::trials(), training::trials()].into_iter().flatten().collect())
+    common::run(
+        [products::trials(), integers::trials(), rows::trials(), training::trials()].into_iter().flatten().collect(),
+    )
 }

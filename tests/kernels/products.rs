@@ -1,7 +1,9 @@
 //! The products and attention.
 
 use half::bf16;
-use kern_train::backend::{Activation, Attention, Direction, Epilogue, Matrix, Product, Term, spans};
+use kern_train::backend::{
+    Activation, Attention, Direction, Epilogue, IntegerTerm, Matrix, Product, Quantised, Term, spans,
+};
 use libtest_mimic::Trial;
 
 use super::{Bench, EXACT, ROUNDED, twin};
@@ -9,13 +11,27 @@ use super::{Bench, EXACT, ROUNDED, twin};
 const FORWARD: [&str; 7] = ["store", "scale", "add", "rope", "swiglu", "swiglu_unsaved", "gelu"];
 const BACKWARD: [&str; 5] = ["store", "scale", "add", "swiglu_backward", "gelu_backward"];
 
+/// Operands and scales have so few bits that sums are exact in any order, and so round alike before the epilogue.
+/// `depths[0]` is that of the INT8 term, or 0.
 fn product(bench: &mut Bench, direction: Direction, kind: &str, rows: usize, cols: usize, depths: &[usize]) {
-    let size = 3.0 / (depths.iter().sum::<usize>() as f32).sqrt();
+    let size = (3.0 / (depths.iter().sum::<usize>() as f32).sqrt()).log2().round().exp2();
+    let mut quantised = |rows, size: f32| {
+        let (values, scales) = (bench.bytes(rows * depths[0]), bench.bytes(rows));
+        let scales: Vec<f32> = scales.iter().map(|byte| size / if byte % 2 == 0 { 128.0 } else { 256.0 }).collect();
+        Quantised { values: bench.upload(&values, depths[0]), scales: bench.upload(&scales, 1) }
+    };
+    let integers = (depths[0] > 0).then(|| [quantised(rows, 1.0), quantised(cols, size)]);
+    let mut coarse = |rows, cols, size: f32| {
+        let value = |byte: i8| bf16::from_f32(f32::from(byte / 4) * size / 32.0);
+        let values: Vec<bf16> = bench.bytes(rows * cols).into_iter().map(value).collect();
+        bench.upload(&values, cols)
+    };
     let operands = |&depth: &usize| {
         let (w_rows, w_cols) = if direction == Direction::Forward { (cols, depth) } else { (depth, cols) };
-        (bench.random(rows, depth, 1.0), bench.random(w_rows, w_cols, size))
+        (coarse(rows, depth, 1.0), coarse(w_rows, w_cols, size))
     };
-    let operands: Vec<(Matrix<bf16>, Matrix<bf16>)> = depths.iter().map(operands).collect();
+    let operands: Vec<(Matrix<bf16>, Matrix<bf16>)> = depths[1..].iter().map(operands).collect();
+    let integer = integers.as_ref().map(|[x, w]| IntegerTerm { x, w });
     let terms: Vec<Term> = operands.iter().map(|(x, w)| Term { x, w }).collect();
     let bias = (direction == Direction::Forward && kind != "store").then(|| bench.random(1, cols, 1.0));
     let extra = bench.random(rows, if kind == "swiglu_backward" { 2 * cols } else { cols }, 3.0);
@@ -32,7 +48,10 @@ fn product(bench: &mut Bench, direction: Direction, kind: &str, rows: usize, col
         _ => (Epilogue::ActivateBackward(Activation::Gelu, &extra), cols),
     };
     let [out, whole] = bench.guarded(rows, out_cols);
-    bench.device.multiply(&Product { out: &out, terms: &terms, direction, bias: bias.as_ref(), epilogue }).unwrap();
+    bench
+        .device
+        .multiply(&Product { out: &out, integer, terms: &terms, direction, bias: bias.as_ref(), epilogue })
+        .unwrap();
     bench.expect("out", &whole, ROUNDED);
     bench.expect("extra", &extra, ROUNDED);
 }
@@ -61,18 +80,22 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for (direction, kinds) in [(Direction::Forward, &FORWARD[..]), (Direction::Backward, &BACKWARD)] {
         let mut add = |kind: &'static str, rows, cols, depths: &'static [usize]| {
-            let name = format!("product::{direction:?}::{kind}_{rows}x{cols}_{}_terms", depths.len()).to_lowercase();
+            let name = format!("product::{direction:?}::{kind}_{rows}x{cols}_{depths:?}").to_lowercase();
             trials.push(twin(name, move |bench| product(bench, direction, kind, rows, cols, depths)));
         };
-        // These widths reach the narrow kernel and both of the wide ones.
-        for (&kind, cols) in kinds.iter().flat_map(|kind| [64, 128, 448].map(|cols| (kind, cols))) {
-            add(kind, 139, cols, &[136, 24]);
+        // These widths reach the narrow kernel and, with 4 multiprocessors, each of the wide ones.
+        for (&kind, cols) in kinds.iter().flat_map(|kind| [64, 128, 320, 448].map(|cols| (kind, cols))) {
+            add(kind, 139, cols, &[0, 136, 24]);
         }
-        add("add", 1, 8, &[8]);
-        add("add", 333, 40, &[520]);
-        add("add", 77, 264, &[72, 8, 200, 48]);
+        // Each block has several tiles, so the one before is finished while the next is multiplied.
+        kinds.iter().for_each(|kind| add(kind, 530, 512, &[192, 24]));
+        add("add", 1, 8, &[0, 8]);
+        add("add", 333, 40, &[0, 520]);
+        add("add", 77, 264, &[0, 72, 8, 200, 48]);
+        add("add", 77, 264, &[64, 8, 200, 48]);
+        add("add", 77, 56, &[320, 8]);
         // More tiles than an H100 has blocks, in several bands.
-        add("add", 2400, 2056, &[40]);
+        add("add", 2400, 2056, &[0, 40]);
     }
     for (tokens, left, right) in [(1, 8, 8), (77, 200, 24), (1500, 40, 136), (5000, 8, 72)] {
         trials.push(twin(format!("accumulate_outer::{tokens}x{left}x{right}"), move |bench| {

@@ -12,10 +12,10 @@ fn norm(bench: &mut Bench, cols: usize, centred: bool) {
     let bias = centred.then(|| bench.random(1, cols, 1.0));
     let norm = Norm { weight: bench.random(1, cols, 2.0), bias, epsilon: 0.05, centred };
     let ([y, whole_y], [d_x, whole_d_x]) = (bench.guarded(13, cols), bench.guarded(13, cols));
-    bench.device.normalise(&y, &x, &norm).unwrap();
+    bench.device.normalise(&y, None, &x, &norm).unwrap();
     bench.expect("y", &whole_y, ROUNDED);
     for residual in [None, Some(&residual)] {
-        bench.device.normalise_backward(&d_x, &d_y, &x, residual, &norm).unwrap();
+        bench.device.normalise_backward(&d_x, None, &d_y, &x, residual, &norm).unwrap();
         bench.expect("d_x", &whole_d_x, ROUNDED);
     }
 }

@@ -20,6 +20,8 @@ fn loss(bench: &mut Bench, batch: usize, count: usize, width: usize) -> Loss {
         log_counts: bench.upload(&log_counts, 1),
         excluded: bench.upload(&excluded, count.div_ceil(32)),
         temperature: 0.05,
+        cuts: if width > 20 { vec![20, 3] } else { Vec::new() },
+        units: bench.blank(batch + count, 1),
         losses: bench.blank(batch, 1),
         log_sums: bench.blank(batch, 1),
         d_queries: bench.blank(batch, width),
@@ -35,15 +37,18 @@ fn loss_matches_its_formula(device: Device) {
     let [queries, documents, log_counts] =
         [&loss.queries, &loss.documents, &loss.log_counts].map(|m| device.read(m).unwrap());
     let [targets, excluded] = [&loss.targets, &loss.excluded].map(|matrix| device.read(matrix).unwrap());
-    let of_query = |(i, query): (usize, &[f32])| {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+    let of_query = |i: usize, query: &[f32]| {
         let term = |j: usize| {
-            (query.iter().zip(&documents[j * width..]).map(|(a, b)| f64::from(a * b)).sum::<f64>() / 0.05).exp()
+            let document = &documents[j * width..][..query.len()];
+            (dot(query, document) / (dot(query, query) * dot(document, document)).sqrt() / 0.05).exp()
         };
         let target = targets[i] as usize;
         let negatives = (0..count).filter(|&j| j != target && excluded[i * 3 + j / 32] >> (j % 32) & 1 == 0);
         (1.0 + negatives.map(|j| f64::from(log_counts[j]).exp() * term(j)).sum::<f64>() / term(target)).ln() as f32
     };
-    let expected: Vec<f32> = queries.chunks(width).enumerate().map(of_query).collect();
+    let mean = |(i, query): (usize, &[f32])| [width, 20, 3].map(|cut| of_query(i, &query[..cut]) / 3.0).iter().sum();
+    let expected: Vec<f32> = queries.chunks(width).enumerate().map(mean).collect();
     assert!(common::error(&device.read(&loss.losses).unwrap(), &expected) < 1e-6);
 }
 
@@ -132,15 +137,10 @@ pub fn trials() -> Vec<Trial> {
             bench.expect("rounded", rounded, ROUNDED);
         }));
     }
-    for (name, test) in [
-        ("loss_matches_its_formula", loss_matches_its_formula as fn(Device)),
-        ("p14_a_thousand_tiny_steps_track_f64", p14_a_thousand_tiny_steps_track_f64),
-        ("p17_a_gradient_that_is_not_finite_moves_nothing", p17_a_gradient_that_is_not_finite_moves_nothing),
-    ] {
-        trials.extend([
-            common::on(Choice::Cpu, format!("cpu::{name}"), test),
-            common::on_card(format!("cuda::{name}"), test),
-        ]);
-    }
+    trials.extend(on_both![
+        loss_matches_its_formula,
+        p14_a_thousand_tiny_steps_track_f64,
+        p17_a_gradient_that_is_not_finite_moves_nothing
+    ]);
     trials
 }

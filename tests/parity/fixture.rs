@@ -4,7 +4,7 @@ use kern_train::backend::{Device, Machine};
 use kern_train::data::{self, Triplet};
 use kern_train::hub::{Kind, Repo};
 use kern_train::model::tensors::Tensors;
-use kern_train::model::{Adapter, Encoder, Pretrained, Role, Tokenizer, read_json};
+use kern_train::model::{Adapter, Encoder, Precision, Pretrained, Role, Tokenizer, read_json};
 use kern_train::progress::Progress;
 use kern_train::recipe::Stage;
 use kern_train::train::{Batch, Trainer};
@@ -25,6 +25,7 @@ pub struct Fixture {
     pub rows: Vec<Triplet>,
     pub reference: Tensors,
     pub settings: Value,
+    pub precision: Precision,
 }
 
 impl Fixture {
@@ -39,7 +40,7 @@ impl Fixture {
         let rows =
             data::load(&[source], &data::Options { seed: 0, negatives: 1, holdout: 0.0 }).unwrap().remove(0).rows;
         let reference = Tensors::open(format!("{folder}/reference.safetensors").as_ref()).unwrap();
-        Self { folder, device, model, rows, reference, settings }
+        Self { folder, device, model, rows, reference, settings, precision: Precision::Bf16 }
     }
 
     pub fn adapter(&self, name: &str) -> Adapter {
@@ -53,6 +54,7 @@ impl Fixture {
             targets: adapter.targets(),
             rank: adapter.rank,
             alpha: Some(adapter.alpha.into()),
+            precision: self.precision,
             ..Stage::default()
         }
     }

@@ -9,7 +9,7 @@ use common::error;
 use fixture::Fixture;
 use kern_train::backend::{Choice, Machine};
 use kern_train::data::Triplet;
-use kern_train::model::{Adapter, Encoder, Network, PEFT_PREFIX, Role};
+use kern_train::model::{Adapter, Encoder, Network, PEFT_PREFIX, Precision, Role};
 use kern_train::progress::Progress;
 use kern_train::recipe::Stage;
 use kern_train::train::{Trainer, rate};
@@ -41,6 +41,30 @@ fn losses_and_every_gradient(fixture: Fixture) {
     let checked =
         gradient.tensors(&fixture.model.config, &prefix).map(|(name, _, values)| fixture.check(&name, values));
     assert_eq!(checked.count(), fixture.reference.by_name.keys().filter(|name| name.starts_with(&prefix)).count());
+}
+
+/// The least cosines with PyTorch's f32 gradient are those that a real model must reach.
+fn eight_bits_keep_the_gradient_in_any_memory(mut fixture: Fixture) {
+    let (start, prefix) = (fixture.adapter("adapter"), format!("gradient.{PEFT_PREFIX}"));
+    let config = &fixture.model.config;
+    let expected = flat(&Adapter::read(&fixture.reference, config, &prefix, start.rank, start.alpha).unwrap());
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    for (precision, least) in [(Precision::Int8Backward, 0.998), (Precision::Int8, 0.98)] {
+        fixture.precision = precision;
+        let trainer = fixture.trainer(&start, usize::MAX);
+        fixture.batches().iter().for_each(|batch| drop(trainer.accumulate(batch).unwrap()));
+        let actual = flat(&gradient(&trainer));
+        let cosine = dot(&actual, &expected) / (dot(&actual, &actual) * dot(&expected, &expected)).sqrt();
+        println!("{precision}: {cosine}");
+        assert!(cosine >= least, "{precision}: {cosine}");
+    }
+    fixture.model.reading.max_tokens = 12;
+    fixture.model.adapter = start.clone();
+    let (batch, needs) =
+        (fixture.batches().remove(0), Trainer::needs(&fixture.model, start.rank, &fixture.stage(&start)));
+    let [cached, uncached] =
+        [needs.fixed + needs.least, usize::MAX].map(|budget| fixture.trainer(&start, budget).gradient(&batch).unwrap());
+    assert!(error(&cached, &uncached) < 1e-5);
 }
 
 fn two_stages(mut fixture: Fixture) {
@@ -159,7 +183,7 @@ fn p18_the_worst_batch_runs_in_the_least_memory(mut fixture: Fixture) {
     fixture.model.adapter = fixture.adapter("stage2");
     let adapter = fixture.adapter("adapter");
     let needs = Trainer::needs(&fixture.model, fixture.model.adapter.rank, &fixture.stage(&adapter));
-    assert!(needs.fixed > Network::needs(&fixture.model, 0).fixed);
+    assert!(needs.fixed > Network::needs(&fixture.model, 0, Default::default()).fixed);
     let mut batch = fixture.batches().remove(0);
     batch.texts.iter_mut().for_each(|text| text.resize(9, 5));
     assert!(fixture.trainer(&adapter, needs.fixed + needs.least).step(&batch, 1, 1e-3).unwrap().gradient_norm > 0.0);
@@ -182,6 +206,7 @@ fn main() {
         p15_vectors: all,
         p22_vectors_with_an_adapter_merged: all,
         losses_and_every_gradient: all,
+        eight_bits_keep_the_gradient_in_any_memory: ["cohere2", "qwen3", "bert"],
         two_stages: DECODERS[..2],
         p12_cached_and_uncached_gradients_agree: ["cohere2", "llama", "xlm-roberta"],
         each_projection_alone_gets_the_same_gradient: ["cohere2", "llama", "bert"],

@@ -5,6 +5,7 @@ mod attention;
 mod avx512;
 mod dense;
 mod engine;
+mod integer;
 mod numbers;
 #[cfg(any(target_arch = "x86_64", test))]
 mod pairs;
@@ -21,10 +22,10 @@ use rayon::prelude::*;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::matrix::Memory;
-use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Rope, Update};
+use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope, Update};
 use crate::error::problem;
 pub use numbers::{Number, runs};
-use numbers::{dot, map, rotate, scale, sum, update};
+use numbers::{dot, map, rotate, scale, sum, to_unit_length, update};
 
 pub struct Cpu {
     engine: Box<dyn engine::Engine>,
@@ -126,7 +127,18 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn normalise(&self, y: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm) -> Result<()> {
+    fn quantise(&self, to: &Quantised, x: &Matrix<bf16>) -> Result<()> {
+        for_each_row(x.rows(), |row| integer::quantise_row(to, x, row))
+    }
+
+    fn transpose(&self, out: &Matrix<bf16>, x: &Matrix<bf16>) -> Result<()> {
+        let x = x.view();
+        for_each_row(out.rows(), |row| {
+            out.store_with(row, 0, &x.values[row..].iter().step_by(x.stride).collect::<Vec<_>>(), |&value| value)
+        })
+    }
+
+    fn normalise(&self, y: &Matrix<bf16>, copy: Option<&Quantised>, x: &Matrix<bf16>, norm: &Norm) -> Result<()> {
         let (weight, bias) = (norm.weight.row(0), norm.bias.as_ref().map(|bias| bias.row(0)).unwrap_or_default());
         for_each_row(x.rows(), |row| {
             let mut values = x.row(row);
@@ -134,12 +146,14 @@ impl Backend for Cpu {
             update(&mut values, &weight, |value, weight| value * weight);
             update(&mut values, &bias, |value, bias| value + bias);
             y.store(row, 0, &values);
+            copy.inspect(|copy| integer::quantise_row(copy, y, row));
         })
     }
 
     fn normalise_backward(
         &self,
         d_x: &Matrix<bf16>,
+        copy: Option<&Quantised>,
         d_y: &Matrix<bf16>,
         x: &Matrix<bf16>,
         residual: Option<&Matrix<bf16>>,
@@ -154,6 +168,7 @@ impl Backend for Cpu {
                 update(&mut gradient, &residual.row(row), |gradient, residual| gradient + residual);
             }
             d_x.store(row, 0, &gradient);
+            copy.inspect(|copy| integer::quantise_row(copy, d_x, row));
         })
     }
 
@@ -217,8 +232,7 @@ impl Backend for Cpu {
         for_each_row(pool.vectors.rows(), |text| {
             let mut vector = vec![0.0; x.cols()];
             pooled_rows(pool, text).for_each(|row| update(&mut vector, &x.row(row), |sum, value| sum + value));
-            let factor = dot(&vector, &vector).sqrt().max(1e-12).recip();
-            scale(&mut vector, factor);
+            let factor = to_unit_length(&mut vector);
             pool.vectors.store(text, 0, &vector);
             pool.scales.store(text, 0, &[factor]);
         })

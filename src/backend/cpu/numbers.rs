@@ -228,6 +228,13 @@ pub fn normal_cdf(x: f32) -> f32 {
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
+/// Returns the factor that it took.
+pub fn to_unit_length(vector: &mut [f32]) -> f32 {
+    let factor = dot(vector, vector).sqrt().max(1e-12).recip();
+    scale(vector, factor);
+    factor
+}
+
 /// Replaces logits by their softmax, and returns the log of its denominator.
 pub fn softmax(logits: &mut [f32]) -> f32 {
     let peak = reduce([&*logits; 2], f32::NEG_INFINITY, |logit, _| logit, |a, b| if a > b { a } else { b });

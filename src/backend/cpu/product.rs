@@ -9,8 +9,9 @@ use rayon::prelude::*;
 
 use super::dense::Dense;
 use super::engine::Engine;
+use super::integer;
 use super::numbers::{Number, map, normal_cdf, normal_density, rotate, runs, scale, sigmoid, update, vectorised};
-use crate::backend::{Activation, Direction, Epilogue, GATE_RUN, Matrix, Product};
+use crate::backend::{Activation, Direction, Epilogue, GATE_RUN, IntegerTerm, Matrix, Product};
 
 /// A tile is whole runs of gate and up, and its operands fit in L2.
 const TILE_ROWS: usize = 512;
@@ -66,12 +67,17 @@ fn tiled(
 pub fn multiply(engine: &dyn Engine, product: &Product) {
     let bias = product.bias.map(|bias| bias.row(0));
     let add = |tile: &mut Tile| {
+        if let Some(IntegerTerm { x, w }) = product.integer {
+            let scales = [&x.scales.view().values[tile.rows.clone()], &w.scales.view().values[tile.cols.clone()]];
+            tile.add(x.values.view(), w.values.view().transposed(), |x, w, sums| integer::multiply(x, w, scales, sums));
+        }
         for term in product.terms {
             let w = if product.direction == Direction::Forward { term.w.view().transposed() } else { term.w.view() };
             tile.add_bf16(engine, term.x.view(), w);
         }
     };
     tiled(product.shape(), add, |row, col, values| {
+        map(values, |sum| bf16::round(sum).widen());
         if let Epilogue::Scale(by) = product.epilogue {
             scale(values, by);
         }

@@ -80,7 +80,14 @@ impl Bench {
 
     fn product(&mut self, x: &Matrix<bf16>, w: &Matrix<bf16>, direction: Direction) -> Matrix<bf16> {
         let out = self.random(x.rows(), if direction == Direction::Forward { w.rows() } else { w.cols() });
-        let product = Product { out: &out, terms: &[Term { x, w }], direction, bias: None, epilogue: Epilogue::Store };
+        let product = Product {
+            out: &out,
+            integer: None,
+            terms: &[Term { x, w }],
+            direction,
+            bias: None,
+            epilogue: Epilogue::Store,
+        };
         self.cpu.multiply(&product).unwrap();
         out
     }

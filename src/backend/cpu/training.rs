@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::dense::Dense;
-use super::numbers::{dot, runs, scale, softmax};
+use super::numbers::{dot, runs, scale, softmax, to_unit_length};
 use crate::backend::{Loss, Matrix, Parameters, Update};
 
 /// Scores are held for this many queries at a time.
@@ -12,14 +12,46 @@ const QUERIES: usize = 64;
 const PARAMETERS: usize = 1 << 14;
 
 pub fn contrastive_loss(loss: &Loss) {
-    let ((batch, width), count) = (loss.queries.shape(), loss.documents.rows());
-    let (documents, log_counts) = (loss.documents.block(0..count, 0..width), loss.log_counts.block(0..count, 0..1));
-    let documents = Dense::new(&documents, width);
-    let mut d_documents = vec![0.0; count * width];
+    let sides = [(&loss.queries, &loss.d_queries), (&loss.documents, &loss.d_documents)];
+    let (mut losses, whole) = (vec![0.0; loss.queries.rows()], loss.queries.cols());
+    let mut totals = sides.map(|(vectors, _)| vec![0.0; vectors.count()]);
+    for (width, share) in loss.widths() {
+        let cuts = sides.map(|(vectors, _)| Cut::new(vectors, width));
+        let gradients = add_losses(loss, cuts.each_ref().map(|cut| Dense::new(&cut.rows, width)), share, &mut losses);
+        for ((cut, gradients), totals) in cuts.iter().zip(gradients).zip(&mut totals) {
+            let rows = cut.rows.chunks(width).zip(&cut.factors).zip(gradients.chunks(width));
+            for (((unit, factor), gradient), total) in rows.zip(totals.chunks_mut(whole)) {
+                let along = dot(unit, gradient);
+                total.iter_mut().zip(gradient).zip(unit).for_each(|((sum, d), x)| *sum += factor * (d - x * along));
+            }
+        }
+    }
+    let outputs = [&loss.losses, sides[0].1, sides[1].1].into_iter().zip([&losses, &totals[0], &totals[1]]);
+    outputs.for_each(|(to, values)| to.reshape(0, 1, values.len()).store(0, 0, values));
+}
+
+/// The leading columns of some vectors, and the factors that have brought them to unit length.
+struct Cut {
+    rows: Vec<f32>,
+    factors: Vec<f32>,
+}
+
+impl Cut {
+    fn new(vectors: &Matrix<f32>, width: usize) -> Self {
+        let mut rows = vectors.block(0..vectors.rows(), 0..width);
+        Self { factors: rows.chunks_mut(width).map(to_unit_length).collect(), rows }
+    }
+}
+
+/// Adds `share` of each query's loss on these unit rows, and returns their gradients.
+fn add_losses(loss: &Loss, [queries, documents]: [Dense; 2], share: f32, losses: &mut [f32]) -> [Vec<f32>; 2] {
+    let ((batch, width), count) = (queries.shape(), documents.shape().0);
+    let (log_counts, mut d_queries, mut d_documents) =
+        (loss.log_counts.view().values, Vec::new(), vec![0.0; count * width]);
     for rows in runs(batch, QUERIES) {
-        let queries = loss.queries.block(rows.clone(), 0..width);
-        let mut scores = Dense::new(&queries, width).multiply(documents.transposed());
-        for (query, logits) in rows.clone().zip(scores.chunks_mut(count)) {
+        let queries = queries.part(rows.clone(), 0..width);
+        let mut scores = queries.multiply(documents.transposed());
+        for (query, logits) in rows.zip(scores.chunks_mut(count)) {
             let target = loss.targets.get(query, 0) as usize;
             scale(logits, loss.temperature.recip());
             for (document, logit) in logits.iter_mut().enumerate().filter(|&(document, _)| document != target) {
@@ -27,20 +59,18 @@ pub fn contrastive_loss(loss: &Loss) {
                 *logit = if excluded { f32::NEG_INFINITY } else { *logit + log_counts[document] };
             }
             let positive = logits[target];
-            let log_sum = softmax(logits);
-            loss.log_sums.store(query, 0, &[log_sum]);
-            loss.losses.store(query, 0, &[log_sum - positive]);
+            losses[query] += share * (softmax(logits) - positive);
             logits[target] -= 1.0;
-            scale(logits, (loss.temperature * batch as f32).recip());
+            scale(logits, share / (loss.temperature * batch as f32));
         }
         let d_scores = Dense::new(&scores, count);
-        let (d_queries, ()) = rayon::join(
+        let (d_rows, ()) = rayon::join(
             || d_scores.multiply(documents),
-            || d_scores.transposed().multiply_into(Dense::new(&queries, width), &mut d_documents),
+            || d_scores.transposed().multiply_into(queries, &mut d_documents),
         );
-        loss.d_queries.reshape(rows.start * width, 1, d_queries.len()).store(0, 0, &d_queries);
+        d_queries.extend(d_rows);
     }
-    loss.d_documents.reshape(0, 1, d_documents.len()).store(0, 0, &d_documents);
+    [d_queries, d_documents]
 }
 
 pub fn adamw(parameters: &Parameters, update: Update, norm_out: &Matrix<f32>) {

@@ -32,6 +32,19 @@ impl From<&backend::Norm> for Norm {
     }
 }
 
+#[repr(C)]
+#[derive(Default)]
+pub struct Quantised {
+    values: View,
+    scales: u64,
+}
+
+impl From<Option<&backend::Quantised>> for Quantised {
+    fn from(rows: Option<&backend::Quantised>) -> Self {
+        rows.map(|rows| Self { values: view(&rows.values), scales: pointer(&rows.scales) }).unwrap_or_default()
+    }
+}
+
 #[repr(i32)]
 enum Finish {
     Linear,
@@ -48,6 +61,7 @@ pub struct Epilogue {
     extra: View,
     rope: Rope,
     bias: u64,
+    scales: [u64; 2],
     scale: f32,
     finish: Finish,
     rows: i32,
@@ -73,6 +87,7 @@ impl From<&backend::Product<'_>> for Epilogue {
             extra: extra.map(view).unwrap_or_default(),
             rope: if let Rope(rope) = product.epilogue { rope.into() } else { Default::default() },
             bias: product.bias.map_or(0, pointer),
+            scales: product.integer.map_or([0; 2], |term| [term.x, term.w].map(|of| pointer(&of.scales))),
             scale: if let Scale(scale) = product.epilogue { scale } else { 1.0 },
             finish,
             rows: int(rows),
@@ -121,18 +136,22 @@ pub struct Gradients {
 #[repr(C)]
 pub struct Loss {
     inputs: [View; 3],
-    arrays: [u64; 4],
+    arrays: [u64; 5],
     gradients: [View; 2],
     scale: f32,
+    share: f32,
 }
 
-impl From<&backend::Loss> for Loss {
-    fn from(loss: &backend::Loss) -> Self {
+impl Loss {
+    pub fn new(loss: &backend::Loss, width: usize, share: f32) -> Self {
+        let [log_counts, losses, log_sums, units] =
+            [&loss.log_counts, &loss.losses, &loss.log_sums, &loss.units].map(pointer);
         Self {
-            inputs: [view(&loss.queries), view(&loss.documents), view(&loss.excluded)],
-            arrays: [pointer(&loss.targets), pointer(&loss.log_counts), pointer(&loss.losses), pointer(&loss.log_sums)],
+            inputs: [view(&loss.queries).cut(width), view(&loss.documents).cut(width), view(&loss.excluded)],
+            arrays: [pointer(&loss.targets), log_counts, losses, log_sums, units],
             gradients: [view(&loss.d_queries), view(&loss.d_documents)],
             scale: loss.temperature.recip(),
+            share,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod module;
 mod product;
+mod queue;
 
 use std::sync::Arc;
 
@@ -12,15 +13,20 @@ use half::bf16;
 use indicatif::HumanBytes;
 
 use super::matrix::Memory;
-use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Rope, SPAN, Update};
+use super::{
+    Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope, SPAN, Timed, Update,
+};
 use crate::error::problem;
-use module::{Kernel, Module, launch, pointer, view};
+use module::{Kernel, Module, pointer, view};
 pub use module::{has_card, versions};
 use product::{PARTIAL_TILE, PARTIAL_TILES, Products};
+use queue::{Queue, launch};
 
 /// The rows that a block of the norm kernels takes, and the side of a tile of the f32 products.
 const NORM_ROWS: usize = 4;
 const EXACT_SIDE: usize = 64;
+/// A warp quantises a row of up to this many values, and a block a longer one.
+const SHORT_ROW: usize = 4096;
 
 struct AttentionKernels {
     head: usize,
@@ -38,7 +44,7 @@ impl AttentionKernels {
 }
 
 pub struct Cuda {
-    context: Arc<CudaContext>,
+    queue: Arc<Queue>,
     free: usize,
     /// Scratch for sums that span blocks.
     partials: Matrix<f32>,
@@ -47,9 +53,13 @@ pub struct Cuda {
     attention: Vec<AttentionKernels>,
     gather: Kernel,
     scatter: Kernel,
+    quantise_short: Kernel,
+    quantise_long: Kernel,
+    transpose: Kernel,
     pool: [Kernel; 2],
     normalise: [Kernel; 2],
     normalise_heads: [Kernel; 2],
+    loss_units: Kernel,
     loss: [Kernel; 2],
     gradient_squares: Kernel,
     adamw: Kernel,
@@ -66,9 +76,10 @@ impl Cuda {
             Ok("" | "90") | Err(_) => context.compute_capability()? == (9, 0),
             Ok(other) => return Err(problem(format!("KERN_ARCH is {other:?}"), "set it to 80, or unset it")),
         };
-        let load = |name| Module::load(&context, name);
+        let queue = Queue::new(context.clone())?;
+        let load = |name| Module::load(&queue, name);
         let (rows, norm, attention) = (load("rows")?, load("norm")?, load("attention")?);
-        let (loss, adamw, exact) = (load("loss")?, load("adamw")?, load("exact")?);
+        let (loss, adamw, exact, quantise) = (load("loss")?, load("adamw")?, load("exact")?, load("quantise")?);
         let with_backward = |module: &Arc<Module>, name: &str, threads| -> Result<[Kernel; 2]> {
             Ok([module.kernel(name, threads, 0)?, module.kernel(&format!("{name}_backward"), threads, 0)?])
         };
@@ -77,23 +88,27 @@ impl Cuda {
         let cuda = Self {
             partials,
             arrivals,
-            products: Products::load(&context, on_hopper)?,
+            products: Products::load(&queue, on_hopper)?,
             attention: [32, 64, 128]
                 .iter()
                 .map(|&head| AttentionKernels::load(&attention, head))
                 .collect::<Result<_>>()?,
             gather: rows.kernel("gather", 128, 0)?,
             scatter: rows.kernel("scatter", 128, 0)?,
+            quantise_short: quantise.kernel("quantise_short", 256, 0)?,
+            quantise_long: quantise.kernel("quantise_long", 256, 0)?,
+            transpose: quantise.kernel("transpose", 256, 0)?,
             pool: with_backward(&rows, "pool", 128)?,
             normalise: with_backward(&norm, "normalise", 128)?,
             normalise_heads: with_backward(&norm, "normalise_heads", 128)?,
+            loss_units: loss.kernel("contrastive_loss_units", 256, 0)?,
             loss: with_backward(&loss, "contrastive_loss", 256)?,
             gradient_squares: adamw.kernel("gradient_squares", 256, 0)?,
             adamw: adamw.kernel("adamw", 256, 0)?,
             merge: exact.kernel("merge", 256, 0)?,
             similarities: exact.kernel("similarities", 256, 0)?,
             free: result::mem_get_info()?.0,
-            context,
+            queue,
         };
         cuda.zero_bytes(&cuda.arrivals.as_bytes())?;
         Ok(cuda)
@@ -136,7 +151,7 @@ fn exact_grid((rows, cols): (usize, usize)) -> [usize; 3] {
 impl Backend for Cuda {
     fn name(&self) -> String {
         let kernels = if self.products.on_hopper() { "sm_90a" } else { "sm_80" };
-        format!("{} with the {kernels} kernels", self.context.name().unwrap_or_else(|_| "a CUDA card".into()))
+        format!("{} with the {kernels} kernels", self.queue.context.name().unwrap_or_else(|_| "a CUDA card".into()))
     }
 
     /// What is free, rounded down so that the same card gives the same figure, and so the same split, every time.
@@ -148,26 +163,30 @@ impl Backend for Cuda {
         32768
     }
 
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Timed>> {
+        self.queue.time(work)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Arena> {
-        allocate(&self.context, bytes)
+        allocate(&self.queue.context, bytes)
     }
 
     fn write_bytes(&self, to: &Matrix<u8>, bytes: &[u8]) -> Result<()> {
         assert_eq!(to.count(), bytes.len());
-        self.context.bind_to_thread()?;
+        self.queue.context.bind_to_thread()?;
         // SAFETY: the lengths agree, and the driver stages pageable memory before it returns.
         Ok(unsafe { result::memcpy_htod_async(pointer(to), bytes, result::stream::null()) }?)
     }
 
     fn read_bytes(&self, from: &Matrix<u8>, bytes: &mut [u8]) -> Result<()> {
         assert_eq!(from.count(), bytes.len());
-        self.context.bind_to_thread()?;
+        self.queue.context.bind_to_thread()?;
         // SAFETY: the lengths agree.
         Ok(unsafe { result::memcpy_dtoh_sync(bytes, pointer(from)) }?)
     }
 
     fn zero_bytes(&self, bytes: &Matrix<u8>) -> Result<()> {
-        self.context.bind_to_thread()?;
+        self.queue.context.bind_to_thread()?;
         // SAFETY: a matrix lies within its allocation.
         Ok(unsafe { result::memset_d8_async(pointer(bytes), 0, bytes.count(), result::stream::null()) }?)
     }
@@ -180,20 +199,32 @@ impl Backend for Cuda {
         launch!(self.scatter, [rows.rows(), 1, 1], view(out), view(rows), pointer(index))
     }
 
-    fn normalise(&self, y: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm) -> Result<()> {
-        launch!(self.normalise[0], norm_grid(x), view(y), view(x), arguments::Norm::from(norm))
+    fn quantise(&self, to: &Quantised, x: &Matrix<bf16>) -> Result<()> {
+        let (kernel, rows) = if x.cols() <= SHORT_ROW { (&self.quantise_short, 8) } else { (&self.quantise_long, 1) };
+        launch!(kernel, [x.rows().div_ceil(rows), 1, 1], arguments::Quantised::from(Some(to)), view(x))
+    }
+
+    fn transpose(&self, out: &Matrix<bf16>, x: &Matrix<bf16>) -> Result<()> {
+        launch!(self.transpose, [x.rows().div_ceil(32), x.cols().div_ceil(32), 1], view(out), view(x))
+    }
+
+    fn normalise(&self, y: &Matrix<bf16>, copy: Option<&Quantised>, x: &Matrix<bf16>, norm: &Norm) -> Result<()> {
+        let (norm, copy) = (arguments::Norm::from(norm), arguments::Quantised::from(copy));
+        launch!(self.normalise[0], norm_grid(x), view(y), view(x), norm, copy)
     }
 
     fn normalise_backward(
         &self,
         d_x: &Matrix<bf16>,
+        copy: Option<&Quantised>,
         d_y: &Matrix<bf16>,
         x: &Matrix<bf16>,
         residual: Option<&Matrix<bf16>>,
         norm: &Norm,
     ) -> Result<()> {
         let (residual, norm) = (residual.map(view).unwrap_or_default(), arguments::Norm::from(norm));
-        launch!(self.normalise[1], norm_grid(x), view(d_x), view(d_y), view(x), residual, norm)
+        let copy = arguments::Quantised::from(copy);
+        launch!(self.normalise[1], norm_grid(x), view(d_x), view(d_y), view(x), residual, norm, copy)
     }
 
     fn normalise_heads(&self, y: &Matrix<bf16>, x: &Matrix<bf16>, norm: &Norm, rope: &Rope) -> Result<()> {
@@ -251,9 +282,15 @@ impl Backend for Cuda {
 
     fn contrastive_loss(&self, loss: &Loss) -> Result<()> {
         let [queries, documents, _] = exact_grid((loss.queries.rows(), loss.documents.rows()));
-        let loss = arguments::Loss::from(loss);
-        launch!(self.loss[0], [queries, 1, 1], loss)?;
-        launch!(self.loss[1], [queries + documents, 1, 1], loss)
+        for sums in [&loss.losses, &loss.d_queries, &loss.d_documents] {
+            self.zero_bytes(&sums.as_bytes())?;
+        }
+        loss.widths().try_for_each(|(width, share)| {
+            let arguments = arguments::Loss::new(loss, width, share);
+            launch!(self.loss_units, [loss.units.rows(), 1, 1], arguments)?;
+            launch!(self.loss[0], [queries, 1, 1], arguments)?;
+            launch!(self.loss[1], [queries + documents, 1, 1], arguments)
+        })
     }
 
     fn adamw(&self, parameters: &Parameters, update: Update, norm: &Matrix<f32>) -> Result<()> {

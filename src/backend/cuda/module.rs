@@ -1,14 +1,15 @@
-//! Finding a usable card, loading the embedded kernels, and launching them.
+//! Finding a usable card, and loading the embedded kernels.
 
-use std::ffi::{CString, c_void};
+use std::ffi::CString;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
 
+use super::queue::Queue;
 use crate::backend::Matrix;
 use crate::error::problem;
 
@@ -85,7 +86,7 @@ pub fn open_context(ordinal: usize) -> Result<Arc<CudaContext>> {
 /// The kernels of one file in `kernels/`.
 pub struct Module {
     handle: sys::CUmodule,
-    context: Arc<CudaContext>,
+    queue: Arc<Queue>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -93,7 +94,7 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
-    pub fn load(context: &Arc<CudaContext>, name: &str) -> Result<Arc<Self>> {
+    pub fn load(queue: &Arc<Queue>, name: &str) -> Result<Arc<Self>> {
         let (_, fatbin) = FATBINS.iter().find(|(file, _)| *file == name).expect("build.rs embeds every kernel file");
         // The driver wants the image aligned, which `include_bytes!` does not promise.
         let image: Vec<u64> = bytemuck::pod_collect_to_vec(fatbin);
@@ -101,7 +102,7 @@ impl Module {
         let handle = unsafe { result::module::load_data(image.as_ptr().cast()) }.map_err(|error| {
             problem(format!("the driver cannot load the kernels: {error}"), format!("update the driver, {OR_CPU}"))
         })?;
-        Ok(Arc::new(Self { handle, context: context.clone() }))
+        Ok(Arc::new(Self { handle, queue: queue.clone() }))
     }
 
     /// The kernel `name`, to run in blocks of `threads` with `shared` bytes of dynamic shared memory.
@@ -117,7 +118,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        if self.context.synchronize().is_ok() {
+        if self.queue.context.synchronize().is_ok() {
             // SAFETY: no kernel holds the module any more, and none is running.
             let _ = unsafe { result::module::unload(self.handle) };
         }
@@ -125,10 +126,10 @@ impl Drop for Module {
 }
 
 pub struct Kernel {
-    name: String,
-    function: sys::CUfunction,
-    threads: u32,
-    shared: u32,
+    pub name: String,
+    pub function: sys::CUfunction,
+    pub threads: u32,
+    pub shared: u32,
     module: Arc<Module>,
 }
 
@@ -137,30 +138,10 @@ unsafe impl Send for Kernel {}
 unsafe impl Sync for Kernel {}
 
 impl Kernel {
-    /// Enqueues the kernel on the default stream, where all our work goes.
-    ///
-    /// # Safety
-    /// Each argument points at a value with the layout of the kernel's parameter, and the shapes are those that
-    /// the kernel's header asks for.
-    pub unsafe fn launch(&self, grid: [usize; 3], arguments: &mut [*mut c_void]) -> Result<()> {
-        self.module.context.bind_to_thread()?;
-        let [x, y, z] = grid.map(|blocks| blocks as u32);
-        let (block, stream) = ((self.threads, 1, 1), result::stream::null());
-        unsafe { result::launch_kernel(self.function, (x, y, z), block, self.shared, stream, arguments) }
-            .with_context(|| format!("kernel {} on a grid of {grid:?}", self.name))
+    pub fn queue(&self) -> &Queue {
+        &self.module.queue
     }
 }
-
-/// `launch!(kernel, grid, arguments...)`. The arguments mirror the kernel's parameters, in order.
-macro_rules! launch {
-    ($kernel:expr, $grid:expr, $($argument:expr),+) => {
-        match (&$kernel, $grid, &mut [$(std::ptr::from_ref(&$argument).cast_mut().cast()),+]) {
-            // SAFETY: the structs here are `repr(C)` mirrors of those in `kernels/`; the kernel tests run each pair.
-            (kernel, grid, arguments) => unsafe { kernel.launch(grid, arguments) },
-        }
-    };
-}
-pub(super) use launch;
 
 /// `View` in `common.cuh`. The default is an absent matrix.
 #[repr(C)]
@@ -170,6 +151,13 @@ pub struct View {
     rows: i32,
     cols: i32,
     stride: i32,
+}
+
+impl View {
+    /// The leading `cols` columns.
+    pub fn cut(self, cols: usize) -> Self {
+        Self { cols: int(cols), ..self }
+    }
 }
 
 pub fn int(n: usize) -> i32 {

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::sys;
 use half::bf16;
 
 use super::arguments::Epilogue;
-use super::module::{Kernel, Module, View, int, launch, pointer, view};
+use super::module::{Kernel, Module, View, int, pointer, view};
+use super::queue::{Queue, launch};
 use crate::backend::{Direction, Matrix, Product};
 
 const MAX_TERMS: usize = 4;
@@ -17,9 +18,13 @@ struct Instance(&'static str, usize, usize, u32, usize);
 
 const NARROW: Instance = Instance("narrow", 64, 64, 128, 64);
 const WIDE: Instance = Instance("wide", 128, 256, 256, 96);
-const HOPPER: [Instance; 2] = [Instance("hopper_256", 128, 256, 384, 193), Instance("hopper_128", 128, 128, 384, 193)];
+const HOPPER: [Instance; 3] = [
+    Instance("hopper_256", 128, 256, 384, 225),
+    Instance("hopper_192", 128, 192, 384, 225),
+    Instance("hopper_128", 128, 128, 384, 225),
+];
 
-/// The side of the boxes that the Hopper kernels load, and the blocks in one of their clusters.
+/// The width of the boxes that the Hopper kernels load, and the blocks in one of their clusters.
 const BOX: usize = 64;
 const PAIR: usize = 2;
 
@@ -69,11 +74,11 @@ struct MappedTerms {
 }
 
 impl Products {
-    pub fn load(context: &Arc<CudaContext>, on_hopper: bool) -> Result<Self> {
-        let module = Module::load(context, "product_sm80")?;
+    pub fn load(queue: &Arc<Queue>, on_hopper: bool) -> Result<Self> {
+        let module = Module::load(queue, "product_sm80")?;
         let mut hopper = Vec::new();
         if on_hopper {
-            let module = Module::load(context, "product_sm90")?;
+            let module = Module::load(queue, "product_sm90")?;
             hopper = HOPPER.iter().map(|instance| Tiled::load(&module, instance)).collect::<Result<_>>()?;
         }
         Ok(Self {
@@ -81,7 +86,10 @@ impl Products {
             wide: Tiled::load(&module, &WIDE)?,
             hopper,
             outer: module.kernel("accumulate_outer", NARROW.3, NARROW.4 << 10)?,
-            multiprocessors: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as _,
+            multiprocessors: queue
+                .context
+                .attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                as _,
         })
     }
 
@@ -91,15 +99,20 @@ impl Products {
 
     /// Only the width decides between mma.sync and wgmma, so a row's result does not depend on how many there are.
     pub fn multiply(&self, product: &Product) -> Result<()> {
+        match product.shape().1 {
+            cols if cols <= self.narrow.cols => self.multiply_on(&self.narrow, product),
+            _ if self.on_hopper() => self.multiply_on_hopper(product),
+            _ => self.multiply_on(&self.wide, product),
+        }?;
+        self.outer.queue().label(|| describe(product));
+        Ok(())
+    }
+
+    fn multiply_on(&self, tiled: &Tiled, product: &Product) -> Result<()> {
         let (rows, cols) = product.shape();
-        let is_narrow = cols <= self.narrow.cols;
-        if self.on_hopper() && !is_narrow {
-            return self.multiply_on_hopper(product);
-        }
-        let tiled = if is_narrow { &self.narrow } else { &self.wide };
         let mut terms = Terms::default();
-        for (i, term) in product.terms.iter().enumerate() {
-            (terms.x[i], terms.w[i]) = (view(term.x), view(term.w));
+        for (i, [x, w]) in operands(product).enumerate() {
+            (terms.x[i], terms.w[i]) = (view(&x), view(&w));
         }
         let tiles = rows.div_ceil(tiled.rows) * cols.div_ceil(tiled.cols);
         launch!(tiled.kernel(product.direction), [tiles, 1, 1], terms, Epilogue::from(product))
@@ -114,9 +127,9 @@ impl Products {
         let tiled = self.hopper.iter().min_by_key(cost).expect("the Hopper kernels are loaded");
         let unused = [sys::CUtensorMap { opaque: [0; 16] }; MAX_TERMS];
         let mut terms = MappedTerms { x: unused, w: unused, steps: [0; MAX_TERMS] };
-        for (i, term) in product.terms.iter().enumerate() {
-            (terms.x[i], terms.w[i]) = (tensor_map(term.x)?, tensor_map(term.w)?);
-            terms.steps[i] = int(term.x.cols().div_ceil(BOX));
+        for (i, [x, w]) in operands(product).enumerate() {
+            (terms.x[i], terms.w[i]) = (tensor_map(&x, tiled.rows)?, tensor_map(&w, BOX)?);
+            terms.steps[i] = int(x.cols().div_ceil(BOX));
         }
         let grid = [PAIR * tiles(tiled).min(clusters), 1, 1];
         launch!(tiled.kernel(product.direction), grid, terms, Epilogue::from(product))
@@ -138,8 +151,22 @@ impl Products {
     }
 }
 
-/// Describes `matrix` to TMA: swizzled boxes of 64x64, with zeros outside.
-fn tensor_map(matrix: &Matrix<bf16>) -> Result<sys::CUtensorMap> {
+/// Each term's x and w. The kernels move INT8 operands as if each two values were one bf16.
+fn operands<'a>(product: &'a Product) -> impl Iterator<Item = [Matrix<bf16>; 2]> + 'a {
+    let integer = product.integer.map(|term| [term.x, term.w].map(|of| of.values.cast()));
+    integer.into_iter().chain(product.terms.iter().map(|term| [term.x.clone(), term.w.clone()]))
+}
+
+/// As in "Forward product, 2048 + 32 to 3072".
+fn describe(product: &Product) -> String {
+    let integer = product.integer.map(|term| format!("{} INT8", term.x.values.cols()));
+    let depths: Vec<_> =
+        integer.into_iter().chain(product.terms.iter().map(|term| term.x.cols().to_string())).collect();
+    format!("{:?} product, {} to {}", product.direction, depths.join(" + "), product.shape().1)
+}
+
+/// Describes `matrix` to TMA: swizzled boxes of `rows` x 64, with zeros outside.
+fn tensor_map(matrix: &Matrix<bf16>, rows: usize) -> Result<sys::CUtensorMap> {
     let mut map = sys::CUtensorMap { opaque: [0; 16] };
     let (sides, row_bytes) = ([matrix.cols() as u64, matrix.rows() as u64], [2 * matrix.cols() as u64]);
     // SAFETY: each array has the length that two dimensions call for.
@@ -151,7 +178,7 @@ fn tensor_map(matrix: &Matrix<bf16>) -> Result<sys::CUtensorMap> {
             pointer(matrix) as _,
             sides.as_ptr(),
             row_bytes.as_ptr(),
-            [BOX as u32; 2].as_ptr(),
+            [BOX as u32, rows as u32].as_ptr(),
             [1; 2].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
