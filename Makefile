@@ -2,10 +2,13 @@
 
 CARGO := scripts/with-nvcc cargo
 
-.PHONY: build quickstart test bench lint
+.PHONY: build install quickstart test bench lint
 
 build:
 	$(CARGO) build --release
+
+install:
+	$(CARGO) install --locked --path .
 
 quickstart: build
 	$(or $(CARGO_TARGET_DIR),target)/release/kern-train --recipe quickstart

@@ -2,20 +2,18 @@
 //!
 //! `cargo bench --bench data [-- SCALE]`. At scale 1 it writes about 8 GB to the temporary folder. Linux only.
 
-use std::fs::{self, File};
+#[path = "../tests/common/parquet.rs"]
+mod files;
+
+use std::fs;
 use std::ops::Range;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use kern_train::data::{self, Options, Source};
-use parquet::basic::Compression;
-use parquet::data_type::{ByteArray, ByteArrayType};
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::parser::parse_message_type;
+use parquet::data_type::ByteArray;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
@@ -23,7 +21,6 @@ use rayon::prelude::*;
 const ROWS: f64 = 648_766.0;
 const SAMPLES: f64 = 200_000.0;
 const SHARDS: usize = 20;
-const GROUP_ROWS: usize = 1000;
 /// Rows have 20 negatives, except in this share of them, which stands for the `nq` subset with its 98.
 const NQ: Range<f64> = 0.83..0.92;
 /// Names the generated folder for the child process, whose memory and CPU time are then the reader's alone.
@@ -37,7 +34,7 @@ fn main() -> Result<()> {
     let (folder, rows, prose) = (tempfile::tempdir()?, (ROWS * scale) as usize, prose());
     let sizes = (0..SHARDS).into_par_iter().map(|shard| {
         let path = folder.path().join(format!("train-{shard:05}-of-{SHARDS:05}.parquet"));
-        write_shard(&path, rows * shard / SHARDS..rows * (shard + 1) / SHARDS, rows, &prose)?;
+        write_shard(&path, rows * shard / SHARDS..rows * (shard + 1) / SHARDS, rows, &prose);
         Ok(path.metadata()?.len())
     });
     println!("{rows} rows in {:.2} GB of Parquet", sizes.sum::<Result<u64>>()? as f64 / 1e9);
@@ -69,48 +66,23 @@ fn prose() -> ByteArray {
     picks.flatten().copied().collect::<Vec<u8>>().into()
 }
 
-fn write_shard(path: &Path, rows: Range<usize>, total: usize, prose: &ByteArray) -> Result<()> {
-    let text = |name| format!("optional binary {name} (STRING);");
-    let passages = |name| {
-        let fields = ["docid", "text", "title"].map(text).concat();
-        format!("optional group {name} (LIST) {{ repeated group list {{ optional group element {{ {fields} }} }} }}")
-    };
-    let columns =
-        [text("query_id"), text("query"), passages("positive_passages"), passages("negative_passages"), text("subset")];
-    let schema = parse_message_type(&format!("message schema {{ {} }}", columns.concat()))?;
-    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
-    let properties = properties.set_statistics_enabled(EnabledStatistics::None).build();
-    let mut file = SerializedFileWriter::new(File::create(path)?, Arc::new(schema), Arc::new(properties))?;
+fn write_shard(path: &Path, rows: Range<usize>, total: usize, prose: &ByteArray) {
     let mut random = ChaCha8Rng::seed_from_u64(rows.start as u64);
-
-    for group in rows.collect::<Vec<_>>().chunks(GROUP_ROWS) {
-        let mut writer = file.next_row_group()?;
-        while let Some(mut column) = writer.next_column()? {
-            let leaf = column.typed::<ByteArrayType>().get_descriptor().clone();
-            let (mut values, mut repeats) = (Vec::new(), Vec::new());
-            for &row in group {
-                let count = match leaf.path().parts()[0].as_str() {
-                    "negative_passages" if NQ.contains(&(row as f64 / total as f64)) => 98,
-                    "negative_passages" => 20,
-                    "positive_passages" => random.random_range(1..4),
-                    _ => 1,
-                };
-                for at in 0..count {
-                    let length = match leaf.name() {
-                        "text" => random.random_range(300..900),
-                        "title" => 0,
-                        _ => 32,
-                    };
-                    values.push(prose.slice(random.random_range(0..prose.len() - length), length));
-                    repeats.push(i16::from(at > 0));
-                }
-            }
-            let levels = vec![leaf.max_def_level(); values.len()];
-            column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), Some(&repeats))?;
-            column.close()?;
-        }
-        writer.close()?;
-    }
-    file.close()?;
-    Ok(())
+    files::write(path, &files::rlhn_fields(), rows, |leaf, row| {
+        let count = match leaf[0].as_str() {
+            "negative_passages" if NQ.contains(&(row as f64 / total as f64)) => 98,
+            "negative_passages" => 20,
+            "positive_passages" => random.random_range(1..4),
+            _ => 1,
+        };
+        let value = |_| {
+            let length = match leaf[leaf.len() - 1].as_str() {
+                "text" => random.random_range(300..900),
+                "title" => 0,
+                _ => 32,
+            };
+            prose.slice(random.random_range(0..prose.len() - length), length)
+        };
+        (0..count).map(value).collect()
+    });
 }

@@ -86,7 +86,7 @@ impl Output {
     pub fn finish(mut self) -> Result<()> {
         let place = self.path.display().to_string();
         self.flush().and_then(|()| self.file.get_ref().as_file().sync_all()).context(place.clone())?;
-        self.file.into_parts().0.persist(&self.path).context(place)?;
+        self.file.into_parts().0.persist(&self.path).map_err(|failure| failure.error).context(place)?;
         // The new name is safe only once its folder is on the disk, which not every system can be asked for.
         let _ = File::open(self.path.parent().unwrap_or(&self.path)).and_then(|folder| folder.sync_all());
         Ok(())

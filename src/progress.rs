@@ -47,11 +47,28 @@ impl Progress {
         self.bar.inc(amount);
         if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
             self.logged = Instant::now();
-            let show = |n: u64| if self.in_bytes { HumanBytes(n).to_string() } else { n.to_string() };
-            let (done, total) = (show(self.bar.position()), show(self.bar.length().unwrap_or(0)));
-            let left = HumanDuration(self.bar.eta());
             // Ctrl-C also ends a `tee` that reads this, and the checkpoint must still be saved.
-            let _ = writeln!(stderr(), "{} {done}/{total}{}, {left} left", self.bar.prefix(), self.bar.message());
+            let _ = writeln!(stderr(), "{}", self.line());
         }
+    }
+
+    fn line(&self) -> String {
+        let show = |n: u64| if self.in_bytes { HumanBytes(n).to_string() } else { n.to_string() };
+        let (done, total) = (show(self.bar.position()), show(self.bar.length().unwrap_or(0)));
+        format!("{} {done}/{total}{}, {} left", self.bar.prefix(), self.bar.message(), HumanDuration(self.bar.eta()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_gets_a_plain_line() {
+        let mut progress = Progress::new("english", 40);
+        progress.start_at(6);
+        progress.note("loss 1.5");
+        progress.advance(1);
+        assert!(progress.line().starts_with("english 7/40, loss 1.5, "));
     }
 }

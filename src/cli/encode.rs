@@ -40,7 +40,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        output::check_apart([&self.out], &[&self.texts, self.model.as_ref()])?;
+        output::check_apart([&self.out, &npy::hashes_path(&self.out)], &[&self.texts, self.model.as_ref()])?;
         ensure!(self.model != Bm25::NAME, problem("bm25 has no vectors", "use it with `search` or `eval`"));
         let texts = data::texts(&self.texts, &self.columns.unwrap_or_default())?;
         let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
@@ -48,6 +48,7 @@ impl Args {
         let (mut progress, dim) = (Progress::new("encoding", texts.len() as u64), encoder.dim());
         let blocks = texts.chunks(BLOCK).map(|block| encoder.encode(block, self.prompt, &mut progress));
         npy::write(&self.out, texts.len(), dim, blocks)?;
+        npy::write_hashes(&self.out, &texts)?;
         drop(progress);
         eprintln!("wrote {} vectors of {dim} values to {}", texts.len(), self.out.display());
         Ok(())

@@ -54,7 +54,7 @@ impl Args {
         // The file's own ids may repeat, so the search goes by row.
         let rows = passages.iter().enumerate().map(|(row, item)| Item { id: row.to_string(), text: item.text.clone() });
         let corpus = rows.collect::<Vec<_>>().into();
-        let results = self.retriever()?.search(&queries, &corpus, self.top.get(), "searching")?;
+        let results = self.retriever(&passages)?.search(&queries, &corpus, self.top.get(), "searching")?;
 
         let mut out = stdout().lock();
         for (n, (query, hits)) in queries.iter().zip(results).enumerate() {
@@ -79,9 +79,11 @@ impl Args {
         Ok(())
     }
 
-    fn retriever(&self) -> Result<Box<dyn Retriever>> {
+    fn retriever(&self, passages: &[Item]) -> Result<Box<dyn Retriever>> {
         let Some(path) = &self.vectors else { return super::eval::retriever(&self.model, &self.flags) };
         ensure!(self.model != Bm25::NAME, problem("bm25 uses no vectors", "leave out --vectors"));
-        Ok(Box::new(Stored { vectors: npy::Reader::open(path)?, encoder: self.flags.load(&self.model)? }))
+        let vectors = npy::Reader::open(path)?;
+        npy::check_hashes(path, passages.iter().map(|passage| &*passage.text))?;
+        Ok(Box::new(Stored { vectors, encoder: self.flags.load(&self.model)? }))
     }
 }

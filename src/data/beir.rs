@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 
 use super::columns::{Columns, Field, Layout};
 use super::example::Example;
-use super::read::{self, DataFile, Record, Request};
+use super::read::{self, DataFile, Origin, Record, Request};
 use super::task::Judgements;
 use super::{Item, Tally, hash, texts};
 use crate::error::problem;
@@ -65,8 +66,12 @@ fn grade(record: &Record) -> Result<i32> {
     }
 }
 
-/// The judged queries, in the file's order, and their judgements.
-pub(super) fn judged(queries: &[DataFile], files: &[DataFile]) -> Result<(Vec<Item>, Judgements)> {
+/// A table of judgements in any format, such as BEIR's `qrels/test.tsv`.
+pub fn judgements(path: &Path) -> Result<Judgements> {
+    judgements_in(&[DataFile { name: path.display().to_string(), origin: Origin::Disk(path.to_owned()) }])
+}
+
+fn judgements_in(files: &[DataFile]) -> Result<Judgements> {
     let (columns, mut judgements) = (Columns::default(), Judgements::new());
     for file in files {
         read::records(file, Request::new(&JUDGEMENTS, &columns), &mut |record| {
@@ -78,6 +83,12 @@ pub(super) fn judged(queries: &[DataFile], files: &[DataFile]) -> Result<(Vec<It
             Ok(())
         })?;
     }
+    Ok(judgements)
+}
+
+/// The judged queries, in the file's order, and their judgements.
+pub(super) fn judged(queries: &[DataFile], files: &[DataFile]) -> Result<(Vec<Item>, Judgements)> {
+    let (columns, mut judgements) = (Columns::default(), judgements_in(files)?);
     let (mut items, mut kept) = (Vec::new(), Judgements::new());
     each_item(queries, Request::new(&QUERIES, &columns), |item| {
         if let Some(grades) = judgements.remove(&item.id) {

@@ -24,10 +24,12 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::error::problem;
+pub use beir::judgements;
 pub use columns::Columns;
 pub use files::{Purpose, download_size};
 pub use indic::{INDIC_SQUAD, LANGUAGES};
 pub use load::{Detail, Loaded, Options, Passage, Triplet, load, load_beside};
+pub use read::{has_known_format, lines};
 pub use related::{Runs, link_of_id};
 pub use tally::{Count, Tally};
 pub use task::{Corpus, Item, Task, task};

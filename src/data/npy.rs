@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::BufReader;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use npyz::{NpyFile, NpyReader, Order, WriteOptions, WriterBuilder};
 
+use super::hash;
 use crate::error::problem;
-use crate::output::Output;
+use crate::output::{self, Output};
 
 const FIX: &str = "write it again with `kern-train encode`";
 
@@ -22,6 +23,35 @@ pub fn write(path: &Path, rows: usize, width: usize, blocks: impl Iterator<Item 
     }
     array.finish()?;
     output.finish()
+}
+
+/// The file beside `vectors` that holds a hash of each row's text. Some readers refuse an array with more in it.
+pub fn hashes_path(vectors: &Path) -> PathBuf {
+    let mut path = vectors.as_os_str().to_owned();
+    path.push(".hashes");
+    path.into()
+}
+
+pub fn write_hashes(vectors: &Path, texts: &[&str]) -> Result<()> {
+    output::write(&hashes_path(vectors), texts.iter().flat_map(|text| hash(text).to_le_bytes()).collect::<Vec<_>>())
+}
+
+/// Refuses `texts` if `vectors` were made from others.
+pub fn check_hashes<'a>(vectors: &Path, texts: impl Iterator<Item = &'a str>) -> Result<()> {
+    let (path, name) = (hashes_path(vectors), vectors.display());
+    if !path.exists() {
+        eprintln!("warning: without {}, a passage that changed after {name} was made can go unnoticed", path.display());
+        return Ok(());
+    }
+    let bytes = std::fs::read(&path).with_context(|| path.display().to_string())?;
+    let mut known = bytes.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes));
+    match texts.map(hash).position(|hash| known.next() != Some(hash)) {
+        None => Ok(()),
+        Some(row) => bail!(problem(
+            format!("passage {} is new or has changed since {name} was made", row + 1),
+            format!("{FIX}; if another program has rewritten it, delete {}", path.display()),
+        )),
+    }
 }
 
 pub struct Reader {

@@ -1,17 +1,14 @@
 //! TREC run and qrels files. Fields are split on ASCII white space; blank lines and `# comments` are skipped.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use anyhow::{Result, bail};
 
 use super::metrics::{DEPTH, Hit, Judgements, Rankings};
+use crate::data;
 use crate::error::problem;
-
-const MAX_LINE: usize = 1 << 20;
 
 /// Writes a run, with `prefix` before each query id. Scores are printed so that they read back exactly.
 pub fn write_run(out: &mut impl Write, prefix: &str, rankings: &Rankings) -> io::Result<()> {
@@ -65,8 +62,12 @@ pub fn read_run(path: &Path) -> Result<Rankings> {
     Ok(run.into_iter().map(rank).collect())
 }
 
-/// Reads `query 0 document grade` lines, or BEIR's tab-separated `query-id corpus-id score` under that header.
+/// Reads a table of judgements, or `query 0 document grade` lines. BEIR's own header is known in a pipe too.
 pub fn read_qrels(path: &Path) -> Result<Judgements> {
+    if is_table(path) {
+        let by_field = |grades: BTreeMap<String, i32>| grades.into_iter().map(|(id, n)| (field(&id), n)).collect();
+        return Ok(data::judgements(path)?.into_iter().map(|(id, grades)| (field(&id), by_field(grades))).collect());
+    }
     let (mut judgements, mut is_beir) = (Judgements::new(), false);
     for_each_line(path, |line| {
         if line.to_lowercase().split_ascii_whitespace().eq(["query-id", "corpus-id", "score"]) {
@@ -94,27 +95,31 @@ pub fn read_qrels(path: &Path) -> Result<Judgements> {
     Ok(judgements)
 }
 
-fn for_each_line(path: &Path, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
-    let file = File::open(path).with_context(|| path.display().to_string())?;
-    let mut text = BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file));
-    let mut line = String::new();
-    for number in 1.. {
-        let place = || format!("{}:{number}", path.display());
-        line.clear();
-        let read = text.by_ref().take(MAX_LINE as u64).read_line(&mut line);
-        if read.map_err(|error| problem(error, "give a plain text file in UTF-8")).with_context(place)? == 0 {
-            break;
-        }
-        ensure!(line.len() < MAX_LINE, problem(place() + ": the line is over 1 MiB", "give a TREC run or qrels file"));
-        // Lines can end in a lone CR. An id can start with `#`, so a comment needs a space after it.
-        let has_content = |line: &&str| line.split_whitespace().next().is_some_and(|word| word.contains(|c| c != '#'));
-        line.split('\r').map(str::trim).filter(has_content).try_for_each(&mut visit).with_context(place)?;
+/// Whether `path` is named like a table and does not start like a TREC file, as MS MARCO's `qrels.dev.tsv` does.
+fn is_table(path: &Path) -> bool {
+    if !data::has_known_format(path) {
+        return false;
     }
-    Ok(())
+    let mut is_trec = false;
+    // The table's reader explains a file that is not text.
+    let _ = for_each_line(path, |line| {
+        let fields: Vec<&str> = line.split_ascii_whitespace().collect();
+        is_trec = matches!(fields[..], [_, _, _, grade] if grade.parse::<f64>().is_ok());
+        bail!("one line is enough")
+    });
+    !is_trec
+}
+
+fn for_each_line(path: &Path, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    // An id can start with `#`, so a comment needs a space after it.
+    let is_comment = |line: &str| line.split_whitespace().next().is_none_or(|word| word.chars().all(|c| c == '#'));
+    data::lines(path, |line| if is_comment(line) { Ok(()) } else { visit(line.trim()) })
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+
     use super::*;
     use crate::eval::{Metric, Metrics, Scores, SetName};
 

@@ -217,6 +217,20 @@ fn input_past_a_limit_is_refused() {
     refused(read("a.json", "[".repeat(100_000)), &["a.json:1", "recursion limit"]);
 }
 
+/// The file's first page is a dictionary. Its header is rewritten as `parquet.thrift` lays it out.
+#[test]
+fn a_parquet_page_that_asks_for_gigabytes_is_refused() {
+    let whole = fs::read(fixture("squad.parquet").path).unwrap();
+    let (small, huge) = (&[0x10][..], &[0xfe, 0xff, 0xff, 0xff, 0x0f][..]);
+    for (size, values, cause) in
+        [(huge, small, "a page unpacks to over 512 MiB"), (small, huge, "more values than bytes")]
+    {
+        let header = [&[0x15, 4, 0x15], size, &[0x15, 0x10, 0x4c, 0x15], values, &[0x15, 0, 0, 0]].concat();
+        let bytes = [&whole[..4], &header, &whole[4 + header.len()..]].concat();
+        refused(read("a.parquet", bytes), &["a.parquet", cause]);
+    }
+}
+
 #[test]
 fn a_folder_gives_the_split_that_suits_or_is_refused() {
     let folder = Folder::new();

@@ -124,7 +124,7 @@ fn bad_trec_files_are_refused_by_line() {
         (qrels, &run.repeat(2), "run:2: query \"1\" retrieves \"a\" twice"),
         (qrels, qrels, "run:1: a line of a run has 6 fields"),
         (qrels, "2 Q0 a 1 0.5 tag", "no query of run is judged"),
-        (qrels, &"x".repeat(2 << 20), "run:1: the line is over 1 MiB"),
+        (qrels, &"x".repeat(17 << 20), "run:1: a row or article is longer than 16 MiB"),
         (run, qrels, "qrels:1: a judgement has 4 fields"),
         ("1 0 a 1\n1 0 7", run, "qrels:2: a judgement has 4 fields"),
         ("1 0 a 1\n1 0 a 2", run, "qrels:2: query \"1\" has two grades"),

@@ -11,10 +11,13 @@ mod mine;
 mod mock_hub;
 mod models;
 mod paper_hub;
+#[path = "../common/parquet.rs"]
+mod parquet;
 mod precision;
 mod released;
 mod resume;
 mod safeguards;
+mod shell;
 mod study;
 mod train;
 mod validation;

@@ -2,12 +2,15 @@
 
 use std::fs;
 
-use kern_train::backend::{Arena, Choice};
+use kern_train::backend::{Arena, Choice, Machine};
 use kern_train::hub::Kind;
 use kern_train::model::tensors::Tensors;
-use kern_train::model::{Adapter, GIB, Pretrained, Projection, Role, Tokenizer, Trainable, read_json};
+use kern_train::model::{Adapter, Encoder, GIB, Pretrained, Projection, Role, Tokenizer, Trainable, read_json};
+use kern_train::progress::Progress;
 use kern_train::recipe::Stage;
 use kern_train::train::Trainer;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
@@ -263,5 +266,23 @@ fn p24_an_adapter_is_used_whole_or_refused() {
         restore();
         world.set("adapter/adapter_config.json", key, value);
         world.fails(&encode, cause);
+    }
+}
+
+#[test]
+fn p02_random_texts_packed_in_any_memory_embed_as_they_do_alone() {
+    let (world, mut rng) = (World::with_model("mistral"), ChaCha8Rng::seed_from_u64(0));
+    let (model, device) = (open(&world, "model"), Choice::Cpu.open().unwrap());
+    let needs = Encoder::needs(&device, &model, 0);
+    let encode = |texts: &[&str], spare: usize| {
+        let machine = Machine { device: device.clone(), memory: Some(needs.fixed + needs.least + spare) };
+        Encoder::load(&machine, &model).unwrap().encode(texts, Role::Document, &mut Progress::new("", 0)).unwrap()
+    };
+    let texts: Vec<String> = (0..24).map(|n| format!("{n} tea ").repeat(rng.random_range(0..40))).collect();
+    let alone: Vec<Vec<f32>> = texts.iter().map(|text| encode(&[text], 0)).collect();
+    for _ in 0..12 {
+        let picks: Vec<usize> = (0..rng.random_range(2..30)).map(|_| rng.random_range(0..texts.len())).collect();
+        let packed = encode(&picks.iter().map(|&n| &*texts[n]).collect::<Vec<_>>(), 1 << rng.random_range(14..24));
+        assert!(packed.iter().eq(picks.iter().flat_map(|&n| &alone[n])), "{picks:?}");
     }
 }

@@ -1,16 +1,13 @@
 //! Tiny repositories under the names, and in the layouts, that `experiment paper` downloads. The texts are made up.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
 use kern_train::data::LANGUAGES;
 use kern_train::hub::Kind;
-use parquet::data_type::{ByteArray, ByteArrayType};
-use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::parser::parse_message_type;
 use serde_json::{Value, json};
 
+use crate::parquet;
 use crate::world::{World, fixture};
 
 pub const AYA: &str = "CohereLabs/tiny-aya-global";
@@ -64,9 +61,9 @@ pub fn squad(word: &str, first: usize) -> Value {
 pub fn nano(world: &World, name: &str, word: &str, shift: usize) {
     let folder = format!("served/{name}-{shift}");
     let table = |part: &str, [left, right]: [&str; 2], rows: usize, row: &dyn Fn(usize) -> [String; 2]| {
-        let schema = format!("optional binary {left} (STRING); optional binary {right} (STRING);");
+        let schema = [left, right].map(parquet::text_field).concat();
         let path = world.path(&format!("{folder}/{part}/train-00000-of-00001.parquet"));
-        parquet(&path, &schema, rows, |path, n| vec![row(n)[usize::from(path[0] == right)].clone()]);
+        parquet::write(&path, &schema, 0..rows, |path, n| vec![row(n)[usize::from(path[0] == right)].as_str().into()]);
     };
     table("corpus", ["_id", "text"], 6, &|n| [format!("d{n}"), format!("{word} a {}", WORDS[n])]);
     table("queries", ["_id", "text"], 3, &|n| [format!("q{n}"), format!("{} {word}", WORDS[n])]);
@@ -75,15 +72,7 @@ pub fn nano(world: &World, name: &str, word: &str, shift: usize) {
 }
 
 fn rlhn_shard(path: &Path, first: usize) {
-    let text = |name| format!("optional binary {name} (STRING);");
-    let passages = |name| {
-        let fields = ["docid", "text", "title"].map(text).concat();
-        format!("optional group {name} (LIST) {{ repeated group list {{ optional group element {{ {fields} }} }} }}")
-    };
-    let columns =
-        [text("query_id"), text("query"), passages("positive_passages"), passages("negative_passages"), text("subset")];
-    parquet(path, &columns.concat(), 20, |path, row| {
-        let n = first + row;
+    parquet::write(path, &parquet::rlhn_fields(), first..first + 20, |path, n| {
         let (count, shift) = if path[0] == "negative_passages" { (3, 1) } else { (1, 0) };
         let value = |k: usize| match path[path.len() - 1].as_str() {
             "query" => format!("{n} which {}", WORDS[n % 8]),
@@ -92,24 +81,6 @@ fn rlhn_shard(path: &Path, first: usize) {
             "subset" => "nq".into(),
             _ => format!("{n}-{shift}-{k}"),
         };
-        (0..count).map(value).collect()
+        (0..count).map(|k| value(k).as_str().into()).collect()
     });
-}
-
-/// `values` gives the strings of one row in the leaf column with that path.
-fn parquet(path: &Path, fields: &str, rows: usize, values: impl Fn(&[String], usize) -> Vec<String>) {
-    let schema = Arc::new(parse_message_type(&format!("message schema {{ {fields} }}")).unwrap());
-    let mut file = SerializedFileWriter::new(File::create(path).unwrap(), schema, Default::default()).unwrap();
-    let mut group = file.next_row_group().unwrap();
-    while let Some(mut column) = group.next_column().unwrap() {
-        let leaf = column.typed::<ByteArrayType>().get_descriptor().clone();
-        let all = (0..rows).flat_map(|row| values(leaf.path().parts(), row).into_iter().enumerate());
-        let (repeats, values): (Vec<i16>, Vec<ByteArray>) =
-            all.map(|(at, value)| (i16::from(at > 0), value.as_str().into())).unzip();
-        let levels = vec![leaf.max_def_level(); values.len()];
-        column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), Some(&repeats)).unwrap();
-        column.close().unwrap();
-    }
-    group.close().unwrap();
-    file.close().unwrap();
 }

@@ -148,7 +148,7 @@ fn p21_a_full_disk_leaves_the_last_checkpoint_whole() {
     let script = format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" {train}");
     command.args(["-c", &script, PROGRAM]).current_dir(&world.folder).stderr(Stdio::piped());
     let stderr = Job(command.spawn().unwrap()).after(&world, done).stop(SIGTERM);
-    assert!(stderr.contains("error: ") && !stderr.contains("which is saved"), "{stderr}");
+    assert!(stderr.contains("fix: make room") && !stderr.contains("which is saved"), "{stderr}");
     let after = world.files("run");
     assert!(after.keys().eq(before.keys()) && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]);
 }

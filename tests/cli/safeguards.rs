@@ -59,3 +59,32 @@ fn an_empty_cell_in_a_table_of_one_column_keeps_its_row() {
     assert!(world.succeeds("encode model cells.csv --device cpu --out v.npy").1.contains("cells.csv:3"));
     assert_eq!(npy::Reader::open(&world.path("v.npy")).unwrap().rows, 3);
 }
+
+#[test]
+fn stored_vectors_are_refused_after_an_edit_to_any_passage() {
+    let world = World::with_model("mistral");
+    world.succeeds("encode model texts.txt --device cpu --out v.npy");
+    let (search, texts) = ("search model texts.txt tea --device cpu --vectors v.npy", world.read("texts.txt"));
+    world.write("texts.txt", &texts.replace('\n', " \r\n"));
+    assert!(!world.succeeds(search).1.contains("warning"));
+    world.write("texts.txt", &texts.replace("river", "tea"));
+    world.fails(search, "passage 2 is new or has changed since v.npy was made");
+    std::fs::remove_file(world.path("v.npy.hashes")).unwrap();
+    assert!(world.succeeds(search).1.contains("warning: without v.npy.hashes"));
+}
+
+#[test]
+fn judgements_score_the_same_however_they_were_saved() {
+    let world = World::new();
+    world.write("run", "1 Q0 b 1 0.9 tag\n1 Q0 a%20x 2 0.5 tag\n");
+    for (name, text) in [
+        ("qrels", "query-id\tcorpus-id\tscore\n1\ta x\t2\n1\tb\t0"),
+        ("trec.tsv", "# no header\n1\t0\ta%20x\t2\n1\t0\tb\t0"),
+        ("sheet.csv", "\u{feff}My grades\r\nScore;Notes;Corpus ID;Query ID\r\n2.0;;\"a x\";1\r\n;;;\r\n0;bad;b;1"),
+        ("rows.jsonl", r#"{"query-id": 1, "corpus-id": "a x", "score": 2}"#),
+    ] {
+        world.write(name, text);
+        let ndcg = world.json(&format!("score {name} run"))[0]["ndcg@10"].as_f64().unwrap();
+        assert!((ndcg - 1.0 / 3f64.log2()).abs() < 1e-6, "{name}");
+    }
+}

@@ -215,23 +215,3 @@ fn a_model_from_the_hub_stays_at_its_commit() {
     world.fails(&format!("{train} tiny/aya"), &format!("--set revision={commit}"));
     world.succeeds(&format!("{train} tiny/aya --set revision={commit}"));
 }
-
-#[test]
-fn a_closed_pipe_ends_every_command_quietly() {
-    let world = World::with_model("mistral");
-    world.copy(fixture("trec"), "trec");
-    for line in [
-        &format!("{TRAIN} --holdout 0.25"),
-        "eval bm25 --data en.jsonl",
-        "eval bm25 --data en.jsonl --json",
-        "search bm25 texts.txt tea",
-        "score trec/qrels.txt trec/run.txt",
-        "data en.jsonl",
-        "data en.jsonl --json",
-    ] {
-        let (_, unread) = std::io::pipe().unwrap();
-        let output = world.command(line).stdout(unread).output().unwrap();
-        let stderr = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(141) && !stderr.contains("error"), "{line}: {stderr}");
-    }
-}

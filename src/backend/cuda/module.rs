@@ -16,6 +16,8 @@ use crate::error::problem;
 include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
 const OR_CPU: &str = "or pass --device cpu";
+const REBUILD: &str = "run `make install` in a clone on this machine, which fetches a matching nvcc, or set NVCC to \
+    one and repeat `cargo install` with --force";
 
 fn has_driver() -> bool {
     // SAFETY: loading the driver's library runs only its initialisers.
@@ -60,11 +62,11 @@ fn check(nvcc_release: i32, driver: i32, (major, minor): (i32, i32)) -> Result<(
     } else if driver < 12000 {
         problem(format!("{supported}, and 12.0 is the least"), format!("install driver 525 or newer, {OR_CPU}"))
     } else if nvcc_release == 0 {
-        problem("this binary was built without CUDA kernels", format!("run `make`, which fetches nvcc, {OR_CPU}"))
+        problem("this binary was built without nvcc, so it has no CUDA kernels", format!("{REBUILD}; {OR_CPU}"))
     } else if driver / 1000 < nvcc_release {
         problem(
             format!("{supported}, but the kernels were built with CUDA {nvcc_release}"),
-            format!("run `make` on this machine, which fetches a matching nvcc; or update the driver; {OR_CPU}"),
+            format!("{REBUILD}; or update the driver; {OR_CPU}"),
         )
     } else {
         return Ok(());
@@ -181,7 +183,7 @@ mod tests {
         for (nvcc, driver, card, fix) in [
             (13, 13000, (7, 5), "use sm_80 or newer"),
             (12, 11080, (8, 0), "install driver 525"),
-            (0, 13000, (9, 0), "run `make`, which fetches nvcc"),
+            (0, 13000, (9, 0), "run `make install`"),
             (13, 12040, (9, 0), "fetches a matching nvcc"),
         ] {
             let message = check(nvcc, driver, card).unwrap_err().to_string();

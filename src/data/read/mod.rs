@@ -2,6 +2,7 @@
 
 mod csv;
 mod json;
+mod pages;
 mod parquet;
 mod table;
 mod xlsx;
@@ -9,7 +10,7 @@ mod xlsx;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -71,6 +72,10 @@ pub(super) fn split_name(name: &str) -> (&str, Option<Format>, bool) {
 
 pub(super) fn stem(name: &str) -> &str {
     split_name(name).0
+}
+
+pub fn has_known_format(path: &Path) -> bool {
+    split_name(&path.to_string_lossy()).1.is_some()
 }
 
 #[derive(Debug, PartialEq)]
@@ -224,6 +229,13 @@ pub(super) fn records(file: &DataFile, request: Request, each: &mut dyn FnMut(Re
         (_, Some(Format::Xlsx), _) => xlsx::read(disk, sink),
         (_, format, _) => read_stream(format, &mut disk, sink),
     }
+}
+
+/// Calls `each` with every line of a text file that is not blank. Its errors get the file and line.
+pub fn lines(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    let name = path.display().to_string();
+    let mut disk = File::open(path).context(name.clone())?;
+    Input::new(&mut disk).lines(&name, |line, text| each(text).with_context(|| format!("{name}:{line}")))
 }
 
 fn read_zip(disk: File, sink: &mut Sink) -> Result<()> {

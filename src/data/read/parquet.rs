@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, ensure};
-use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
+use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader};
 use parquet::data_type::DataType;
 use parquet::errors::ParquetError;
-use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
+use parquet::file::metadata::{ParquetMetaDataReader, RowGroupMetaData};
+use parquet::file::reader::SerializedPageReader;
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
+use super::pages::Pages;
 use super::{Cell, MAX_ROW, Sink, damaged, long_row, utf8};
 use crate::data::columns::Field;
 use crate::error::problem;
@@ -38,17 +40,17 @@ impl Leaves {
 
 pub(super) fn read(disk: File, sink: &mut Sink) -> Result<()> {
     let name = sink.file;
-    let file = SerializedFileReader::new(disk).map_err(damaged(name, "Parquet"))?;
-    let schema = file.metadata().file_metadata().schema_descr();
+    let metadata = ParquetMetaDataReader::new().parse_and_finish(&disk).map_err(damaged(name, "Parquet"))?;
+    let pages = Arc::new(Pages(disk));
+    let schema = metadata.file_metadata().schema_descr();
     let header: Vec<String> = schema.root_schema().get_fields().iter().map(|field| field.name().to_owned()).collect();
     let binding = sink.request.bind(&header).context(name.to_owned())?;
     let fields: Vec<Leaves> =
         sink.request.wanted(&binding).map(|(field, at)| Leaves::find(schema, field, at)).collect();
 
-    for (at, metadata) in file.metadata().row_groups().iter().enumerate() {
-        let end = sink.index.saturating_add(u64::try_from(metadata.num_rows()).map_err(damaged(name, "Parquet"))?);
-        let group = file.get_row_group(at).map_err(damaged(name, "Parquet"))?;
-        let open = |leaf: Option<usize>| leaf.map(|at| Leaf::open(&*group, schema, at)).transpose();
+    for group in metadata.row_groups() {
+        let end = sink.index.saturating_add(u64::try_from(group.num_rows()).map_err(damaged(name, "Parquet"))?);
+        let open = |leaf: Option<usize>| leaf.map(|at| Leaf::open(&pages, group, at)).transpose();
         let leaves = fields.iter().map(|leaves| Ok((leaves.field, open(leaves.text)?, open(leaves.title)?)));
         let mut leaves = without_panic(|| leaves.collect::<Result<Vec<_>>>()).context(name.to_owned())?;
 
@@ -97,9 +99,11 @@ struct Leaf {
 }
 
 impl Leaf {
-    fn open(group: &dyn RowGroupReader, schema: &SchemaDescriptor, at: usize) -> Result<Self> {
-        let column = schema.column(at);
-        Ok(Self { reader: group.get_column_reader(at).map_err(damaged(column.name(), "Parquet"))?, column })
+    fn open(pages: &Arc<Pages>, group: &RowGroupMetaData, at: usize) -> Result<Self> {
+        let (chunk, column) = (group.column(at), group.column(at).column_descr_ptr());
+        let pages = SerializedPageReader::new(pages.clone(), chunk, group.num_rows() as usize, None);
+        let pages = Box::new(pages.map_err(damaged(column.name(), "Parquet"))?);
+        Ok(Self { reader: get_column_reader(column.clone(), pages), column })
     }
 
     /// The cells of the row that follows the next `skip` rows.
