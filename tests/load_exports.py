@@ -2,7 +2,7 @@
 
     python tests/load_exports.py FOLDER...
 
-Each folder holds the exports `merged` and `adapter`, and `texts.txt`. It gets `loaded.json`: for each way of loading, the
+Each folder holds the exports `merged`, `adapter` and `cut`, and `texts.txt`. It gets `loaded.json`: for each way of loading, the
 token ids that reached the model and the f32 vectors that came out, for the texts as queries and then as documents.
 """
 
@@ -29,10 +29,13 @@ def encode(model: SentenceTransformer, texts: list[str]) -> dict[str, Any]:
 
 def load(folder: Path) -> dict[str, Any]:
     texts, adapter = (folder / "texts.txt").read_text(encoding="utf-8").splitlines(), folder / "adapter"
-    out = {}
-    for form in ("adapter", "merged"):
+    out: dict[str, Any] = {}
+    for form in ("cut", "adapter", "merged"):
         model = SentenceTransformer(str(folder / form), device="cpu", model_kwargs={"dtype": torch.float32})
         out[form] = encode(model, texts)
+    cut: dict[str, Any] = {"truncate_dim": len(out["cut"]["vectors"]) // (2 * len(texts)), "normalize_embeddings": True}
+    parts = [encode_as(texts, **cut).flatten().tolist() for encode_as in (model.encode_query, model.encode_document)]
+    out["truncated"] = parts[0] + parts[1]
 
     # The merged folder's tokenizer and pooling, around other weights.
     base = AutoModel.from_pretrained(PeftConfig.from_pretrained(adapter).base_model_name_or_path, dtype=torch.float32)

@@ -70,12 +70,15 @@ class Subject:
         self.tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
         self.tokenizer.enable_truncation(self.model.max_seq_length if family in ENCODERS else MAX_TOKENS)
 
+    def ids(self, row: Json, column: str) -> Tensor:
+        prompt = self.model.prompts["query" if column == "query" else "document"] or ""
+        return torch.tensor(self.tokenizer.encode(prompt + row[column]).ids)
+
     def embed(self, rows: list[Json], column: str) -> Tensor:
         """Each text goes alone: padding would triple the work of a CPU's slow bf16 products."""
-        prompt = self.model.prompts["query" if column == "query" else "document"] or ""
         vectors = []
         for row in rows:
-            ids = torch.tensor([self.tokenizer.encode(prompt + row[column]).ids])
+            ids = self.ids(row, column)[None]
             features = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             if self.start:
                 features["position_ids"] = self.start + torch.arange(ids.shape[1])[None]

@@ -45,13 +45,26 @@ impl ModelFlags {
         let (query_prompt, document_prompt) = (self.query_prompt.clone(), self.document_prompt.clone());
         Overrides { max_tokens: self.max_tokens, query_prompt, document_prompt, append_eos: false }
     }
+}
 
+// For the commands that only encode.
+#[derive(clap::Args)]
+pub struct EncoderFlags {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Cut vectors to their first N values, at unit length; best for a model trained with matryoshka
+    #[arg(long, value_name = "N")]
+    pub dim: Option<usize>,
+}
+
+impl EncoderFlags {
     /// Loads a hub name, a model folder, an adapter folder or a run folder.
     pub fn load(&self, name: &str) -> Result<Encoder> {
-        let machine = self.machine()?;
+        let machine = self.model.machine()?;
         let mut model = run::open_model(name, None)?;
-        model.reading.apply(&self.overrides());
-        model.precision = self.precision.unwrap_or_default();
+        model.reading.apply(&self.model.overrides());
+        self.dim.into_iter().try_for_each(|dim| model.reading.cut_to(dim, &model.config))?;
+        model.precision = self.model.precision.unwrap_or_default();
         Encoder::load(&machine, &model)
     }
 }

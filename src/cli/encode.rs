@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::common::ModelFlags;
+use super::common::EncoderFlags;
 use crate::data::{self, Columns, npy};
 use crate::error::problem;
 use crate::eval::Bm25;
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long)]
     columns: Option<Columns>,
     #[command(flatten)]
-    flags: ModelFlags,
+    flags: EncoderFlags,
 }
 
 impl Args {

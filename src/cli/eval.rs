@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 
-use super::common::ModelFlags;
+use super::common::EncoderFlags;
 use crate::data::{Columns, Source, Task};
 use crate::error::problem;
 use crate::eval::{self, Bm25, Rankings, Retriever, Sets, Suite, SuiteScores, distinct, list, trec};
@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    flags: ModelFlags,
+    flags: EncoderFlags,
 }
 
 impl Args {
@@ -112,7 +112,8 @@ impl Args {
     }
 }
 
-pub(super) fn retriever(model: &str, flags: &ModelFlags) -> Result<Box<dyn Retriever>> {
+pub(super) fn retriever(model: &str, flags: &EncoderFlags) -> Result<Box<dyn Retriever>> {
+    ensure!(model != Bm25::NAME || flags.dim.is_none(), problem("bm25 has no vectors to cut", "leave out --dim"));
     Ok(if model == Bm25::NAME { Box::new(Bm25) } else { Box::new(flags.load(model)?) })
 }
 

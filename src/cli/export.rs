@@ -20,11 +20,19 @@ pub struct Args {
     /// Write one PEFT adapter for the original base, with all stages in it, in place of merged weights
     #[arg(long)]
     adapter: bool,
+    /// Make the model cut its vectors to their first N values, at unit length
+    #[arg(long, value_name = "N")]
+    dim: Option<usize>,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        run::export(&Run::open(&self.run)?, &self.out, if self.adapter { Form::Adapter } else { Form::Merged })?;
+        run::export(
+            &Run::open(&self.run)?,
+            &self.out,
+            if self.adapter { Form::Adapter } else { Form::Merged },
+            self.dim,
+        )?;
         eprintln!("wrote {}", self.out.display());
         Ok(())
     }

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::common::ModelFlags;
+use super::common::EncoderFlags;
 use super::data::write_triplets;
 use super::eval::retriever;
 use crate::data::{self, Columns, Corpus, Options, Source};
-use crate::eval::{Mining, Ranks};
 use crate::output::{self, Output};
+use crate::recipe::{Mining, Ranks};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     columns: Option<Columns>,
     #[command(flatten)]
-    flags: ModelFlags,
+    flags: EncoderFlags,
 }
 
 impl Args {

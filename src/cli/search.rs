@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::common::ModelFlags;
+use super::common::EncoderFlags;
 use crate::data::{self, Columns, Item, npy};
 use crate::error::problem;
 use crate::eval::table::{align, one_line};
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    flags: ModelFlags,
+    flags: EncoderFlags,
 }
 
 impl Args {

@@ -33,7 +33,7 @@ impl Retriever for Stored {
     fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
         let Self { encoder, vectors } = self;
         let npy::Reader { name, rows, width, .. } = &*vectors;
-        let fix = "write it again with `kern-train encode`, from this corpus and model, with the same --max-tokens and prompt";
+        let fix = "write it again with `kern-train encode`, from this corpus and model, with the same --max-tokens, --dim and prompt";
         let cause = format!("{name} has {rows} vectors, but the corpus has {} texts", corpus.len());
         ensure!(*rows == corpus.len(), problem(cause, fix));
         let cause = format!("{name} has vectors of {width} numbers, but the model's have {}", encoder.dim());

@@ -1,77 +1,22 @@
 //! Hard negatives: the passages that a retriever ranks highest for a query, and that are not known to answer it.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
 use super::metrics::Hit;
 use super::scores::distinct;
 use super::search::{BLOCK, Retriever};
 use crate::data::{Corpus, Passage, Runs, Triplet, hash};
-use crate::error::problem;
+use crate::recipe::Mining;
 
 /// A copy shares this much of the shorter text's runs. Texts that differ in a name or a number make the best
 /// negatives, so it is more than what parts the paragraphs of an article.
 const COPY: f64 = 0.8;
-const DEEPEST: usize = 10_000;
-
-/// Places in a query's ranking, from 1 and with both ends included. Written `FIRST-LAST`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ranks {
-    pub first: usize,
-    pub last: usize,
-}
-
-impl Default for Ranks {
-    fn default() -> Self {
-        Self { first: 1, last: 50 }
-    }
-}
-
-impl FromStr for Ranks {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let ends = text.split_once('-').and_then(|(first, last)| first.parse().ok().zip(last.parse().ok()));
-        let ends = ends.filter(|&(first, last)| 1 <= first && first <= last && last <= DEEPEST);
-        let fix = format!("write FIRST-LAST, from 1 to {DEEPEST}, as in 10-50");
-        ends.map(|(first, last)| Self { first, last })
-            .ok_or_else(|| problem(format!("{text} is no range of ranks"), fix))
-    }
-}
-
-impl fmt::Display for Ranks {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}-{}", self.first, self.last)
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Mining {
-    /// The most that a row gets.
-    pub negatives: usize,
-    pub ranks: Ranks,
-    /// A negative scores below the row's positive by more than this fraction of the positive's score.
-    pub margin: Option<f64>,
-}
 
 impl Mining {
-    pub fn check(&self) -> Result<()> {
-        let Self { negatives, ranks, margin } = *self;
-        ensure!(negatives > 0, problem("no negatives are asked for", "ask for at least 1"));
-        let cause = format!("ranks {ranks} cannot hold {negatives} negatives");
-        ensure!(ranks.first.saturating_add(negatives) <= ranks.last + 1, problem(cause, "widen the ranks"));
-        let margin = margin.unwrap_or(0.0);
-        let fix = "give a fraction from 0 to below 1, such as 0.05";
-        ensure!((0.0..1.0).contains(&margin), problem(format!("the margin is {margin}"), fix));
-        Ok(())
-    }
-
     /// Replaces each row's negatives with passages of `corpus`, hardest first, and returns how many rows fell short.
     /// `Corpus::of_rows` gives the rows' own passages. `label` names the work in the progress bar.
     pub fn mine(&self, with: &mut dyn Retriever, rows: &mut [Triplet], corpus: &Corpus, label: &str) -> Result<usize> {

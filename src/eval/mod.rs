@@ -13,7 +13,6 @@ pub mod trec;
 pub use bm25::Bm25;
 pub use dense::Stored;
 pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
-pub use mine::{Mining, Ranks};
 #[cfg(test)]
 pub(crate) use scores::tests as testing;
 pub use scores::{Mean, Scores, SetName, SuiteScores, distinct, list};

@@ -7,7 +7,7 @@ use super::pretrained::Pretrained;
 use super::reading::Role;
 use super::tokenizer::Tokenizer;
 use super::workspace::Workspace;
-use super::{Tokens, ahead};
+use super::{Tokens, ahead, cut};
 use crate::backend::{Arena, Device, Machine};
 use crate::error::problem;
 use crate::progress::Progress;
@@ -23,6 +23,7 @@ pub struct Encoder {
     /// Holds the vectors of up to `texts` texts, and then the activations of one pass over some of them.
     arena: Arena,
     texts: usize,
+    dim: Option<usize>,
 }
 
 impl Encoder {
@@ -50,11 +51,12 @@ impl Encoder {
             tokenizer,
             arena,
             texts,
+            dim: model.reading.dim,
         })
     }
 
     pub fn dim(&self) -> usize {
-        self.network.config.hidden
+        self.dim.unwrap_or(self.network.config.hidden)
     }
 
     /// A unit row for each text, in order. `progress` advances by texts.
@@ -69,12 +71,16 @@ impl Encoder {
 
     fn embed(&self, texts: &[Tokens], all: &mut Vec<f32>, progress: &mut Progress) -> Result<()> {
         let (network, mut arena) = (&self.network, self.arena.clone());
-        let vectors = arena.take(texts.len(), self.dim());
+        let vectors = arena.take(texts.len(), network.config.hidden);
         for run in network.workspace(None, false).split(texts, arena.free(), network.device.pass_tokens()) {
             network.forward(None, &arena, &texts[run.clone()], vectors.slice(run.clone()), false)?;
             progress.advance(run.len() as u64);
         }
-        all.extend(network.device.read(&vectors)?);
+        let whole = network.device.read(&vectors)?;
+        all.extend(match self.dim {
+            Some(dim) => cut::apply(&whole, vectors.cols(), dim),
+            None => whole,
+        });
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 
 mod adapter;
 mod config;
+pub mod cut;
 mod encoder;
 mod layer;
 mod linear;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::config::{Config, Keys};
-use super::read_json;
+use super::{cut, read_json};
 use crate::error::problem;
 use crate::hub::Repo;
 
@@ -61,6 +61,9 @@ pub struct Reading {
     pub document_prompt: String,
     pub append_eos: bool,
     pub lower_case: bool,
+    /// Vectors are cut to their first values, and scaled to unit length again. A run's never are.
+    #[serde(skip)]
+    pub dim: Option<usize>,
 }
 
 /// What a recipe or a flag changes.
@@ -88,6 +91,7 @@ impl Reading {
             document_prompt: document.into(),
             append_eos: false,
             lower_case: false,
+            dim: None,
         }
     }
 
@@ -97,9 +101,10 @@ impl Reading {
             Some(path) => apply(Keys(&read_json(&path)?)).with_context(|| path.display().to_string()),
             None => Ok(()),
         };
-        let mut pooling_folder = None;
-        read("modules.json", &mut |modules| pooling_module(modules.0).map(|folder| pooling_folder = Some(folder)))?;
-        let Some(folder) = pooling_folder else { return Ok(()) };
+        let mut found = None;
+        read("modules.json", &mut |list| modules(repo, config, list.0).map(|modules| found = Some(modules)))?;
+        let Some((folder, dim)) = found else { return Ok(()) };
+        self.dim = dim;
         let path = repo.file(&format!("{folder}/config.json"))?;
         self.pooling = Pooling::parse(Keys(&read_json(&path)?)).with_context(|| path.display().to_string())?;
 
@@ -137,13 +142,23 @@ impl Reading {
         overrides.document_prompt.iter().for_each(|prompt| self.document_prompt.clone_from(prompt));
     }
 
+    /// Applies `--dim`.
+    pub fn cut_to(&mut self, dim: usize, config: &Config) -> Result<()> {
+        let most = self.dim.unwrap_or(config.hidden);
+        let cause = format!("--dim is {dim}, and the model's vectors have {most} values");
+        ensure!((1..=most).contains(&dim), problem(cause, format!("give a number from 1 to {most}")));
+        self.dim = Some(dim).filter(|&dim| dim < config.hidden);
+        Ok(())
+    }
+
     pub fn prompt(&self, role: Role) -> &str {
         if role == Role::Query { &self.query_prompt } else { &self.document_prompt }
     }
 }
 
-/// The folder of the pooling module, in a list of modules that we can run.
-fn pooling_module(modules: &Value) -> Result<String> {
+/// The folder of the pooling module and the width of any cut, in a list of modules that we can run.
+fn modules(repo: &Repo, config: &Config, modules: &Value) -> Result<(String, Option<usize>)> {
+    let mut dim = None;
     let (mut folder, fix) = (None, "use a model of a Transformer at the folder's root, Pooling and perhaps Normalize");
     for module in modules.as_array().into_iter().flatten() {
         let (kind, path): (String, String) = (Keys(module).need("type")?, Keys(module).need("path")?);
@@ -151,8 +166,9 @@ fn pooling_module(modules: &Value) -> Result<String> {
             Some("Pooling") => folder = Some(path),
             Some("Transformer") if path.is_empty() => {}
             Some("Normalize") => {}
+            Some("Dense") if path == cut::FOLDER => dim = Some(cut::read(repo, config.hidden)?),
             _ => bail!(problem(format!("the module {kind} in {path:?} is not supported"), fix)),
         }
     }
-    folder.ok_or_else(|| problem("there is no Pooling module", fix))
+    Ok((folder.ok_or_else(|| problem("there is no Pooling module", fix))?, dim))
 }

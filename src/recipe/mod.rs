@@ -1,5 +1,6 @@
 //! Recipes: TOML in, checked values out. A file's lines and the command's flags all go through `Recipe::set`.
 
+mod mining;
 mod sampling;
 mod stage;
 
@@ -15,6 +16,7 @@ use toml::{Spanned, Value};
 use crate::data::Source;
 use crate::error::problem;
 use crate::model::Overrides;
+pub use mining::{Mine, Mining, Ranks};
 pub use sampling::Sampling;
 pub use stage::Stage;
 use stage::{checked, sources, unknown_key};
@@ -177,7 +179,11 @@ impl Recipe {
             ensure!(self.stage(name)? == index, problem(format!("two stages are called {name}"), "rename one"));
         }
         self.stages.iter().try_for_each(|stage| {
-            self.check_validation(stage).and(self.check_weights(stage)).with_context(|| format!("stage {}", stage.name))
+            let mining = stage.mining().as_ref().map_or(Ok(()), Mining::check).context("mine");
+            mining
+                .and(self.check_validation(stage))
+                .and(self.check_weights(stage))
+                .with_context(|| format!("stage {}", stage.name))
         })
     }
 
@@ -265,6 +271,7 @@ mod tests {
             ("sampling = 'loss'", ["r.toml:1: sampling", "\"adaptive\""]),
             ("sampling.weights = { en = 0 }", ["r.toml:1: sampling", "above 0"]),
             ("matryoshka = [9, 8, 7, 6, 5, 4, 3, 2, 1]", ["r.toml:1: matryoshka", "up to 8 widths"]),
+            ("mine = { ranks = '9-1' }", ["r.toml:1: mine", "5-100"]),
             ("lr = nan", ["r.toml:1: lr", "from 0 to 1"]),
             ("targets = ['query']", ["r.toml:1: targets", "gate, up and down"]),
             ("data = { path = 'x', sample = 1 }", ["r.toml:1: data", "unknown field `sample`"]),

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
+use super::mining::{Mine, Mining};
 use super::sampling::Sampling;
 use crate::data::{INDIC_SQUAD, LANGUAGES, Source};
 use crate::error::problem;
@@ -51,6 +52,8 @@ pub struct Stage {
     /// Whether the stage ends with the adapter of its best validation.
     #[serde(default)]
     pub keep_best: bool,
+    /// Replaces the rows' negatives with those that the model so far finds hardest.
+    pub mine: Option<Mine>,
 }
 
 fn default_floor() -> f64 {
@@ -88,16 +91,17 @@ impl Default for Stage {
             validate_every: None,
             validation_passages: None,
             keep_best: false,
+            mine: None,
         }
     }
 }
 
 impl Stage {
     #[rustfmt::skip]
-    pub const KEYS: [&str; 23] = [
+    pub const KEYS: [&str; 24] = [
         "name", "data", "samples", "negatives", "epochs", "steps", "batch", "lr", "warmup", "weight_decay", "clip",
         "temperature", "targets", "rank", "alpha", "matryoshka", "sampling", "floor", "validate_every",
-        "validation_passages", "keep_best", "precision", "min_cosine",
+        "validation_passages", "keep_best", "mine", "precision", "min_cosine",
     ];
 
     pub fn set(&mut self, key: &str, value: Value) -> Result<()> {
@@ -139,6 +143,7 @@ impl Stage {
             "validate_every" => self.validate_every = Some(count(0, 1_000_000_000)?),
             "validation_passages" => self.validation_passages = Some(count(2, 4096)?),
             "keep_best" => self.keep_best = checked(&value, |_| true, "true or false")?,
+            "mine" => self.mine = Mine::parse(&value)?,
             _ => bail!(unknown_key(key, &Self::KEYS)),
         }
         Ok(())
@@ -146,6 +151,10 @@ impl Stage {
 
     pub fn alpha(&self) -> f32 {
         self.alpha.map_or(2.0 * self.rank as f32, |alpha| alpha as f32)
+    }
+
+    pub fn mining(&self) -> Option<Mining> {
+        self.mine.map(|Mine { ranks, margin }| Mining { negatives: self.negatives, ranks, margin })
     }
 
     /// The sources, each with the number of rows to draw from it.

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{Form, Run, SCORES, StageRecord};
 use crate::model::Pretrained;
+use crate::recipe::Sampling;
 
 pub fn write(run: &Run, model: &Pretrained, form: Form) -> Result<String> {
     let (manifest, base) = (&run.manifest, &model.base);
@@ -30,7 +31,7 @@ pub fn write(run: &Run, model: &Pretrained, form: Form) -> Result<String> {
             "its licence, which also covers this model: {}",
             licence.as_deref().unwrap_or("not stated in its card")
         ),
-        format!("vectors: {} values of unit length", model.config.hidden),
+        format!("vectors: {} values of unit length", model.reading.dim.unwrap_or(model.config.hidden)),
         format!("reading: {}", json!(model.reading)),
     ];
     facts.extend(
@@ -63,8 +64,15 @@ fn describe(record: &StageRecord) -> String {
         .map(|(source, drawn)| format!("\n  {} rows of {} ({})", drawn.rows, source.name(), drawn.label))
         .collect();
     let (name, steps, targets) = (&stage.name, record.steps(), json!(stage.targets));
+    let options = [
+        (!stage.matryoshka.is_empty()).then(|| format!("Matryoshka widths {:?}", stage.matryoshka)),
+        (stage.sampling != Sampling::Proportional).then(|| format!("sampling {}", json!(stage.sampling))),
+        stage.mine.map(|mine| format!("negatives mined at ranks {}", mine.ranks)),
+        stage.keep_best.then(|| "the checkpoint with the lowest validation loss".into()),
+    ];
+    let options: String = options.into_iter().flatten().map(|option| format!("; {option}")).collect();
     format!(
-        "stage {name}: {steps} steps of {} at rate {}, temperature {}; LoRA of rank {} and alpha {} on {targets}{data}",
+        "stage {name}: {steps} steps of {} at rate {}, temperature {}; LoRA of rank {} and alpha {} on {targets}{options}{data}",
         stage.batch,
         stage.lr,
         stage.temperature,

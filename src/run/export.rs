@@ -14,7 +14,7 @@ use super::{Run, card};
 use crate::backend::{Arena, Choice};
 use crate::error::problem;
 use crate::model::tensors::{self, Tensor};
-use crate::model::{PEFT_PREFIX, Pair, Pooling, Pretrained, Tokenizer};
+use crate::model::{PEFT_PREFIX, Pair, Pooling, Pretrained, Tokenizer, cut};
 use crate::output::{self, TEMPORARY};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,10 +24,11 @@ pub enum Form {
 }
 
 /// The folder appears whole or not at all, and never in place of one that has files in it.
-pub fn export(run: &Run, out: &Path, form: Form) -> Result<()> {
+pub fn export(run: &Run, out: &Path, form: Form, dim: Option<usize>) -> Result<()> {
     let is_free = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_free, problem(format!("{} already exists", out.display()), "give --out a new or empty folder"));
-    let model = run.model()?;
+    let mut model = run.model()?;
+    dim.into_iter().try_for_each(|dim| model.reading.cut_to(dim, &model.config))?;
     let target = output::resolve(out)?;
     let parent = target.parent().unwrap_or(&target);
     let make = || fs::create_dir_all(parent).and_then(|()| tempfile::TempDir::with_prefix_in(TEMPORARY, parent));
@@ -39,6 +40,7 @@ pub fn export(run: &Run, out: &Path, form: Form) -> Result<()> {
     let (tokenizer, filler) = Tokenizer::new(&model)?.export()?;
     output::write(&folder.join("tokenizer.json"), tokenizer)?;
     output::write(&folder.join("README.md"), card::write(run, &model, form)?)?;
+    model.reading.dim.into_iter().try_for_each(|dim| cut::write(folder, model.config.hidden, dim))?;
     let weights = match form {
         Form::Merged => write_merged(&model, folder),
         Form::Adapter => write_adapter(&model, folder),
@@ -54,7 +56,11 @@ fn settings(
     Pretrained { reading, config, tokenizer_config, .. }: &Pretrained,
     filler: &str,
 ) -> [(&'static str, Value); 5] {
-    let modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")].into_iter().enumerate();
+    let last = match reading.dim {
+        Some(_) => &[(cut::FOLDER, "Dense"), ("3_Normalize", "Normalize")][..],
+        None => &[("2_Normalize", "Normalize")],
+    };
+    let modules = [&[("", "Transformer"), ("1_Pooling", "Pooling")], last].concat().into_iter().enumerate();
     let module = |(idx, (path, kind)): (usize, _)| json!({ "idx": idx, "name": idx.to_string(), "path": path, "type": format!("sentence_transformers.models.{kind}") });
     let mut pooling = json!({ "word_embedding_dimension": config.hidden, "include_prompt": true });
     Pooling::FLAGS.iter().for_each(|(kind, flag)| pooling[flag] = json!(*kind == reading.pooling));

@@ -2,6 +2,7 @@
 //!
 //! Every file but the log is replaced by renaming, so a run that is killed at any moment can carry on.
 
+mod board;
 mod card;
 mod export;
 mod manifest;

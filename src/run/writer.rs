@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use super::board::Board;
 use super::{Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER};
 use crate::error::problem;
 use crate::model::tensors::{self, Tensors};
@@ -23,21 +24,26 @@ pub struct Checkpoint {
     pub steering: Steering,
 }
 
-/// What a stage has learnt from its validations. A checkpoint holds no tensor for a part that is empty.
+/// What a stage has found out that decides its batches or its result. A checkpoint holds no tensor for a part that is empty.
 #[derive(Clone, Default)]
 pub struct Steering {
     /// `[validations, languages]`
     pub losses: Vec<f32>,
     pub best: Adapter,
+    /// The places of its mined negatives. Their bits are stored as if they were f32.
+    pub negatives: Vec<u32>,
 }
 
 const STATE_PREFIXES: [&str; 3] = ["values.", "means.", "squares."];
 const BEST_PREFIX: &str = "best.";
 const LOSSES: &str = "validation_losses";
+const NEGATIVES: &str = "mined_negatives";
 
 pub struct Writer {
     pub run: Run,
     log: File,
+    /// From the first stage that this job begins.
+    board: Option<Board>,
     /// Held for as long as the job lives.
     _lock: File,
 }
@@ -57,7 +63,7 @@ impl Writer {
             .create(true)
             .open(&path)
             .with_context(|| path.display().to_string())?;
-        let writer = Self { run: Run { folder: folder.to_owned(), manifest }, log, _lock: lock };
+        let writer = Self { run: Run { folder: folder.to_owned(), manifest }, log, board: None, _lock: lock };
         if begun == 0 {
             writer.inherit(model, parent)?;
         }
@@ -90,13 +96,18 @@ impl Writer {
         let position = position(&self.run.folder)?.filter(|position| position.stage == number);
         let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + position.map_or(0, |at| at.step))?;
         self.log.set_len(kept.len() as u64)?;
+        if self.board.is_none() {
+            self.board = Some(Board::start(&self.run.folder, &kept)?);
+        }
         let Some(position) = position else { return Ok(None) };
         let file = Tensors::open(&self.run.folder.join(CHECKPOINT))?;
         let Header { rank, alpha, .. } = Header::of(&file)?;
         let [values, means, squares] = STATE_PREFIXES.map(|prefix| Adapter::read(&file, config, prefix, rank, alpha));
         let has_best = file.by_name.keys().any(|name| name.starts_with(BEST_PREFIX));
+        let bytes = |name| file.by_name.get(name).map_or(&[][..], |tensor| tensor.bytes());
         let steering = Steering {
-            losses: file.by_name.get(LOSSES).map(|losses| losses.to_vec()).unwrap_or_default(),
+            losses: bytemuck::pod_collect_to_vec(bytes(LOSSES)),
+            negatives: bytemuck::pod_collect_to_vec(bytes(NEGATIVES)),
             best: if has_best { Adapter::read(&file, config, BEST_PREFIX, rank, alpha)? } else { Adapter::default() },
         };
         Ok(Some(Checkpoint { position, state: [values?, means?, squares?], steering }))
@@ -107,14 +118,16 @@ impl Writer {
     }
 
     fn append(&mut self, lines: &[u8]) -> Result<()> {
-        self.log.write_all(lines).with_context(|| self.run.folder.join(LOG).display().to_string())
+        self.log.write_all(lines).with_context(|| self.run.folder.join(LOG).display().to_string())?;
+        self.board.iter_mut().try_for_each(|board| board.append(lines))
     }
 
     pub fn save_checkpoint(&self, config: &Config, checkpoint: &Checkpoint) -> Result<()> {
-        let Checkpoint { position, state, steering: Steering { losses, best } } = checkpoint;
+        let Checkpoint { position, state, steering: Steering { losses, best, negatives } } = checkpoint;
         let all = state.iter().zip(STATE_PREFIXES).flat_map(|(part, prefix)| part.tensors(config, prefix));
-        let losses = (!losses.is_empty()).then(|| (LOSSES.into(), [losses.len(), 1], &losses[..]));
-        let all = all.chain(best.tensors(config, BEST_PREFIX)).chain(losses);
+        let lists = [(LOSSES, &losses[..]), (NEGATIVES, bytemuck::cast_slice(negatives))].into_iter();
+        let lists = lists.filter(|(_, list)| !list.is_empty()).map(|(name, list)| (name.into(), [list.len(), 1], list));
+        let all = all.chain(best.tensors(config, BEST_PREFIX)).chain(lists);
         self.save(self.run.folder.join(CHECKPOINT), all, &state[0], Some(*position))
     }
 

@@ -5,10 +5,12 @@ mod count;
 mod held;
 mod interrupt;
 mod meter;
+mod mining;
 mod plan;
 mod precision;
 mod sampler;
 mod stage;
+mod start;
 mod step;
 pub mod trial;
 mod validation;
@@ -23,7 +25,7 @@ use crate::backend::Machine;
 use crate::data::{self, Loaded};
 use crate::error::problem;
 use crate::eval::Sets;
-use crate::model::{DEFAULT_MAX_TOKENS, Encoder, Pretrained, Tokenizer};
+use crate::model::{Config, DEFAULT_MAX_TOKENS, Encoder, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
 use crate::run::{self, Drawn, FORMAT, Manifest, Run, StageRecord, Writer};
 pub use batch::Batch;
@@ -51,6 +53,9 @@ pub fn open_model(recipe: &Recipe) -> Result<Pretrained> {
     if model.adapter.is_empty() {
         model.reading.max_tokens = model.reading.max_tokens.min(DEFAULT_MAX_TOKENS);
     }
+    if let Some(dim) = model.reading.dim.take() {
+        eprintln!("warning: {} cuts its vectors to {dim} values; the run has all of them again", recipe.model);
+    }
     model.reading.apply(&recipe.reading);
     Ok(model)
 }
@@ -61,12 +66,22 @@ pub fn load_data(recipe: &Recipe, stage: &Stage) -> Result<Vec<Loaded>> {
     data::load_beside(&stage.sources(), &all, &options)
 }
 
+/// Refuses a stage that asks for what the model does not have.
+fn check_shape(Stage { name, targets, matryoshka, .. }: &Stage, config: &Config) -> Result<()> {
+    let cause = format!("stage {name} adapts nothing: this model has no gate projection");
+    ensure!(targets.iter().any(|target| target.exists(config)), problem(cause, "change its targets"));
+    let (widest, hidden) = (matryoshka.first().unwrap_or(&0), config.hidden);
+    let cause =
+        format!("stage {name} has a matryoshka width of {widest}, and the model's vectors have {hidden} values");
+    ensure!(*widest < hidden, problem(cause, format!("list only widths below {hidden}, which is always trained")));
+    Ok(())
+}
+
 /// Refuses a recipe if one of its `stages`, or scoring the result, cannot fit.
 fn check_memory(machine: &Machine, model: &Pretrained, stages: &[Stage]) -> Result<()> {
     let (mut all, mut rank) = (Vec::new(), model.adapter.rank);
     for stage in stages {
-        let cause = format!("stage {} adapts nothing: this model has no gate projection", stage.name);
-        ensure!(stage.targets.iter().any(|target| target.exists(&model.config)), problem(cause, "change its targets"));
+        check_shape(stage, &model.config)?;
         all.push(Trainer::needs(model, rank, stage));
         rank += stage.rank;
     }
@@ -164,7 +179,7 @@ impl Job {
         let rows: Vec<_> = record.drawn.iter().map(|drawn| format!("{} {}", drawn.rows, drawn.label)).collect();
         eprintln!("{place}: {} steps on {} rows", record.steps(), rows.join(" + "));
         let has_negatives = sources.iter().flat_map(|source| &source.rows).any(|row| !row.negatives.is_empty());
-        if record.settings.batch == 1 && !has_negatives {
+        if record.settings.batch == 1 && !has_negatives && record.settings.mine.is_none() {
             eprintln!("warning: with a batch of 1 and no hard negatives, this stage has nothing to learn from");
         }
         stage::train(machine, writer, number, &self.tokenizer, sources)

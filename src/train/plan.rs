@@ -8,7 +8,7 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 
 use super::count::{Count, Known, Texts, tokens_per_row};
-use super::{Job, Trainer, load_data, open_model};
+use super::{Job, Trainer, check_shape, load_data, open_model};
 use crate::backend::Choice;
 use crate::data::{self, Loaded, Purpose, Source};
 use crate::eval::table::{align, one_line};
@@ -54,6 +54,7 @@ impl Plan {
         let (tokenizer, mut rank, mut sets) = (Tokenizer::new(&model)?, model.adapter.rank, Vec::new());
         self.download_weights(&model)?;
         for (index, stage) in recipe.stages.iter().enumerate().take(only.map_or(usize::MAX, |only| only + 1)) {
+            check_shape(stage, &model.config)?;
             let (title, identity) = (format!("{name}: {}", stage.name), identity(recipe, index));
             let rows = self.read(recipe, stage)?;
             let held_out = rows.loaded.iter().filter_map(|source| source.held_out.as_ref()).map(Texts::of);
@@ -75,6 +76,8 @@ impl Plan {
                     self.training.push(line(&[&format!("  {language}{}", source.path), count]));
                 }
                 self.tokens_to_train = self.tokens_to_train + tokens;
+                self.notes
+                    .extend(stage.mine.map(|_| format!("{title} also encodes its texts once, to mine negatives.")));
                 self.stages.push((identity, title));
             }
             rank += stage.rank;

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 
+use super::count::tokens_per_row;
 use super::held::{Held, Score};
 use super::step::Trainer;
 use crate::data::{Loaded, Task};
@@ -28,28 +29,29 @@ pub struct Validation<'a> {
     sets: BTreeMap<&'a str, Held>,
     steps: usize,
     every: usize,
-    /// Stays empty unless the stage depends on it.
-    pub steering: Steering,
 }
 
 impl<'a> Validation<'a> {
-    /// `tokens` estimates those of all the stage's steps. It is called only if there is something to validate on.
+    /// For stage `number` of a run with this seed.
     pub fn new(
         stage: &'a Stage,
         sources: &'a [Loaded],
         tokenizer: &Tokenizer,
-        tokens: impl FnOnce() -> Result<f64>,
+        seed: u64,
+        number: usize,
     ) -> Result<Self> {
-        let steps = stage.steps_for(sources.iter().map(|source| source.rows.len()).sum());
-        let mut validation = Self { stage, sets: BTreeMap::new(), steps, every: steps, steering: Steering::default() };
+        let rows = sources.iter().map(|source| source.rows.len()).sum();
+        let steps = stage.steps_for(rows);
+        let mut validation = Self { stage, sets: BTreeMap::new(), steps, every: steps };
         if stage.validate_every == Some(0) || sources.iter().all(|source| source.held_out.is_none()) {
             return Ok(validation);
         }
-        let (budget, mut affordable) = (SHARE * tokens()?, 0);
+        let tokens = tokens_per_row(tokenizer, stage, sources, seed, number)? * rows as f64 * stage.epochs_for(rows);
+        let mut affordable = 0;
         for &passages in stage.validation_passages.as_ref().map_or(&PASSAGES[..], std::slice::from_ref) {
             validation.sets = draw(stage, sources, tokenizer, passages)?;
             let cost: usize = validation.sets.values().flat_map(|set| &set.texts).map(Vec::len).sum();
-            affordable = (budget / cost as f64) as usize;
+            affordable = (SHARE * tokens / cost as f64) as usize;
             if affordable >= stage.validate_every.map_or(ENOUGH, |every| steps.div_ceil(every)) {
                 break;
             }
@@ -74,12 +76,12 @@ impl<'a> Validation<'a> {
     }
 
     /// Each language's loss after the span at `index`, if the stage depends on it.
-    pub fn losses(&self, index: usize) -> Option<&[f32]> {
-        self.steering.losses.chunks(self.sets.len().max(1)).nth(index)
+    pub fn losses<'s>(&self, steering: &'s Steering, index: usize) -> Option<&'s [f32]> {
+        steering.losses.chunks(self.sets.len().max(1)).nth(index)
     }
 
-    /// Scores the adapter as it is now.
-    pub fn run(&mut self, trainer: &Trainer) -> Result<Scores<'a>> {
+    /// Scores the adapter as it is now, and notes in `steering` what the stage depends on.
+    pub fn run(&self, trainer: &Trainer, steering: &mut Steering) -> Result<Scores<'a>> {
         let (rivals, mut scores) = (self.sets.values().map(Held::passages).max().unwrap_or(0), Scores::new());
         for (&language, set) in &self.sets {
             let score = set.score(&trainer.vectors(&set.texts)?, self.stage.temperature, rivals);
@@ -88,22 +90,22 @@ impl<'a> Validation<'a> {
             scores.insert(language, score);
         }
         if self.stage.is_steered() {
-            self.steering.losses.extend(scores.values().map(|score| score.loss));
+            steering.losses.extend(scores.values().map(|score| score.loss));
         }
-        if self.best().is_some_and(|best| self.losses(best + 1).is_none()) {
-            [self.steering.best, ..] = trainer.state()?;
+        if self.best(steering).is_some_and(|best| self.losses(steering, best + 1).is_none()) {
+            [steering.best, ..] = trainer.state()?;
         }
         Ok(scores)
     }
 
     /// The step whose adapter `steering` holds, if the best is kept.
-    pub fn best_step(&self) -> Option<usize> {
-        Some(*self.spans().nth(self.best()?)?.end())
+    pub fn best_step(&self, steering: &Steering) -> Option<usize> {
+        Some(*self.spans().nth(self.best(steering)?)?.end())
     }
 
     /// The first validation with the lowest mean over the languages.
-    fn best(&self) -> Option<usize> {
-        let sums = (0..).map_while(|index| Some((index, self.losses(index)?.iter().sum::<f32>())));
+    fn best(&self, steering: &Steering) -> Option<usize> {
+        let sums = (0..).map_while(|index| Some((index, self.losses(steering, index)?.iter().sum::<f32>())));
         sums.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index).filter(|_| self.stage.keep_best)
     }
 }

@@ -25,7 +25,8 @@ const CASES: [(&str, &str); 8] = [
 /// How far an f32 library may be from our bf16 vectors: 1.5 times the most that the fixtures allow PyTorch's bf16.
 const TOLERANCE: f32 = 1.5 * 0.015;
 
-/// For each case a finished `run`, what it was `before` its last stage, and its exports `merged` and `adapter`.
+/// For each case a finished `run`, what it was `before` its last stage, and its exports `merged`, `adapter`
+/// and `cut`.
 /// One more carries on from the run of another.
 fn worlds() -> impl Iterator<Item = (String, World)> {
     let cases = CASES.map(|case| (case, false)).into_iter().chain([(CASES[1], true)]);
@@ -45,6 +46,7 @@ fn worlds() -> impl Iterator<Item = (String, World)> {
         }
         world.succeeds("export run --out merged");
         world.succeeds("export run --out adapter --adapter");
+        world.succeeds("export run --out cut --dim 21");
         (format!("{family} {flags}{}", if carries_on { ", carried on" } else { "" }), world)
     })
 }
@@ -95,7 +97,49 @@ fn p04_p05_p24_sentence_transformers_and_peft_give_our_ids_and_vectors() {
             println!("{case}: {form} is off by {error:.4}, and by {least:.2} without a stage");
             assert!(error < TOLERANCE && 10.0 * error < least, "{case}: {form}");
         }
+        // Against the library's own cut of the whole vectors, and then against ours.
+        let cut = floats(&loaded["cut"]["vectors"]);
+        assert!(distance(&cut, &floats(&loaded["truncated"])) < 1e-5, "{case}");
+        assert!(distance(&cut, &world.vectors("run --dim 21")) < TOLERANCE, "{case}");
     }
+}
+
+#[test]
+fn dim_cuts_vectors_in_every_command_and_in_exports() {
+    let world = World::with_model("mistral");
+    world.succeeds(&format!("{TRAIN} --steps 2 --set matryoshka=5 --out run"));
+    let (whole, cut) = (world.vectors("run"), world.vectors("run --dim 5"));
+    let width = whole.len() / 8;
+    let unit = |row: &[f32]| {
+        let length = row[..5].iter().map(|value| value * value).sum::<f32>().sqrt();
+        Vec::from_iter(row[..5].iter().map(|value| value / length))
+    };
+    assert!(distance(&cut, &Vec::from_iter(whole.chunks(width).flat_map(unit))) < 1e-6);
+    let search = "search run texts.txt tea --device cpu --vectors vectors.npy";
+    let hits = world.json(&format!("{search} --dim 5"));
+    let score = |row: &[f32]| row.iter().zip(&cut[..5]).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+    let worst = cut[20..].chunks(5).map(score).fold(1.0, f64::min);
+    assert!((hits[3]["score"].as_f64().unwrap() - worst).abs() < 1e-5);
+    world.fails(search, "has vectors of 5 numbers");
+
+    let eval = |model: &str| world.json(&format!("eval {model} --device cpu --data en.jsonl"));
+    for (out, flag) in [("merged", ""), ("adapter", " --adapter")] {
+        world.succeeds(&format!("export run --dim 5 --out {out}{flag}"));
+        assert!(world.vectors(out) == cut && world.read(&format!("{out}/README.md")).contains("vectors: 5 values"));
+    }
+    assert!(eval("merged") == eval("run --dim 5") && eval("merged") != eval("run"));
+    assert_eq!(world.vectors(&format!("run --dim {width}")), whole);
+    let stderr = world.succeeds("--device cpu --model merged --data hi.jsonl --steps 1 --lr 0 --out again").1;
+    assert!(stderr.contains("cuts its vectors to 5") && world.vectors("again") == whole);
+
+    world.fails(&format!("export run --dim {} --out wide", width + 1), &format!("vectors have {width} values"));
+    world.fails("encode merged texts.txt --dim 6 --out v.npy", "--dim is 6, and the model's vectors have 5 values");
+    world.fails("eval run --data en.jsonl --dim 0", "--dim is 0");
+    world.fails("eval bm25 --data en.jsonl --dim 5", "bm25 has no vectors");
+    let mut trained = world.files("merged").remove("2_Cut/model.safetensors").unwrap();
+    *trained.last_mut().unwrap() = 0x3f;
+    std::fs::write(world.path("merged/2_Cut/model.safetensors"), trained).unwrap();
+    world.fails("encode merged texts.txt --out v.npy", "does more than cut vectors");
 }
 
 #[test]

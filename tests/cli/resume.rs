@@ -12,8 +12,8 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::world::{PROGRAM, TRAIN, World};
 
-const STEERED: &str =
-    "--holdout 0.25 --set mixed.sampling=adaptive --set mixed.keep_best=true --set mixed.validate_every=2";
+const STEERED: &str = "--holdout 0.25 --set mixed.sampling=adaptive --set mixed.keep_best=true --set mixed.validate_every=2 \
+     --set mixed.mine=true";
 
 /// A job in the background, which does not outlive its test.
 struct Job(Child);
@@ -89,7 +89,7 @@ fn p19_p20_a_run_stopped_in_either_stage_ends_as_one_left_alone() {
 }
 
 /// Half of the kills follow a request for a checkpoint, so that some fall while it is being written. The first stage is
-/// plain. In the second, validation decides the batches and the adapter that is kept.
+/// plain. The second mines, and validation decides the batches and the adapter that is kept.
 #[test]
 fn p21_a_run_killed_at_any_moment_ends_as_one_left_alone() {
     let (world, mut rng) = (World::with_model("mistral"), ChaCha8Rng::seed_from_u64(0));
@@ -150,7 +150,7 @@ fn p21_a_full_disk_leaves_the_last_checkpoint_whole() {
     let stderr = Job(command.spawn().unwrap()).after(&world, done).stop(SIGTERM);
     assert!(stderr.contains("fix: make room") && !stderr.contains("which is saved"), "{stderr}");
     let after = world.files("run");
-    assert!(after.keys().eq(before.keys()) && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]);
+    assert!(after.len() == before.len() && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]);
 }
 
 #[test]

@@ -16,8 +16,9 @@ fn two_stages_log_every_step_and_learn() {
     let world = World::with_model("llama");
     assert_eq!(world.succeeds(TRAIN).0, "");
     let files = "\
-        .kern-train-run.lock metrics.jsonl run.json stage-1.queries stage-1.safetensors stage-2.queries stage-2.safetensors";
-    assert!(world.files("runs/two").keys().eq(files.split(' ')));
+        .kern-train-run.lock metrics.jsonl run.json stage-1.queries stage-1.safetensors stage-2.queries stage-2.safetensors \
+        tensorboard";
+    assert!(world.outcome("runs/two").keys().eq(files.split(' ')));
 
     let log = world.log("runs/two");
     let steps = (1..=8).map(|step| json!(["english", step])).chain((1..=12).map(|step| json!(["mixed", step])));
@@ -214,4 +215,25 @@ fn a_model_from_the_hub_stays_at_its_commit() {
     assert_eq!(world.vectors("runs/aya"), world.vectors("runs/model"));
     world.fails(&format!("{train} tiny/aya"), &format!("--set revision={commit}"));
     world.succeeds(&format!("{train} tiny/aya --set revision={commit}"));
+}
+
+#[test]
+fn a_stage_that_mines_equals_one_on_what_the_model_so_far_mines() {
+    let world = World::with_model("mistral");
+    let train = |flags: &str, out: &str| {
+        world.succeeds(&format!("{TRAIN} --steps 4 --lr 0.05 --set mixed.negatives=2 {flags} --out {out}"));
+        world.files(out).remove("stage-2.safetensors")
+    };
+    train("--stage 1", "first");
+    let on_what_it_mines = |model: &str| {
+        world.succeeds(&format!(
+            "mine {model} hi.jsonl --device cpu --max-tokens 12 --negatives 2 --ranks 2-9 --out m.jsonl"
+        ));
+        train("--set mixed.data=m.jsonl", &format!("by-{model}"))
+    };
+    let mined = train("--set mixed.data=hi.jsonl --set mixed.mine={ranks='2-9'}", "mined");
+    assert!(mined == on_what_it_mines("first") && mined != on_what_it_mines("model"));
+    // Nothing scores 99% below its positive within two ranks, and then a row keeps its own negative.
+    let none = train("--set mixed.data=hi.jsonl --set mixed.mine={ranks='1-2',margin=0.99}", "none");
+    assert!(none == train("--set mixed.data=hi.jsonl", "own"));
 }

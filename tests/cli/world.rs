@@ -134,11 +134,20 @@ impl World {
         self.read(&format!("{run}/metrics.jsonl")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// A run's files, with the times taken out of its log.
+    /// A run's files, with the times taken out of its log. Of its event file, only the records' lengths are left.
     pub fn outcome(&self, run: &str) -> BTreeMap<String, Vec<u8>> {
         let (mut files, mut log) = (self.files(run), self.log(run));
         log.iter_mut().for_each(|line| line["seconds"] = Value::Null);
         files.insert("metrics.jsonl".into(), serde_json::to_vec(&log).unwrap());
+        let names = Vec::from_iter(files.keys().filter(|name| name.contains("tfevents")).cloned());
+        let (events, mut lengths) = (Vec::from_iter(names.iter().flat_map(|it| files.remove(it).unwrap())), Vec::new());
+        let mut rest = &events[..];
+        while let Some(length) = rest.first_chunk() {
+            lengths.extend(length);
+            rest = &rest[16 + usize::from_le_bytes(*length)..];
+        }
+        assert_eq!(lengths.len() / 8, 2 + log.len(), "two records open the file, and each step has one");
+        files.insert("tensorboard".into(), lengths);
         files
     }
 }

@@ -43,6 +43,14 @@ impl Fixture {
         Self { folder, device, model, rows, reference, settings, precision: Precision::Bf16 }
     }
 
+    /// Changes to the references of the Matryoshka loss, which `tests/make_matryoshka_fixture.py` makes.
+    pub fn with_matryoshka(mut self) -> Self {
+        let stem = self.folder.replace(FIXTURES, &format!("{FIXTURES}/matryoshka"));
+        self.settings = read_json(format!("{stem}.json").as_ref()).unwrap();
+        self.reference = Tensors::open(format!("{stem}.safetensors").as_ref()).unwrap();
+        self
+    }
+
     pub fn adapter(&self, name: &str) -> Adapter {
         let repo = Repo::open(Kind::Model, &format!("{}/{name}", self.folder), None).unwrap();
         Adapter::from_peft(&repo, &self.model.config).unwrap()
@@ -55,6 +63,7 @@ impl Fixture {
             rank: adapter.rank,
             alpha: Some(adapter.alpha.into()),
             precision: self.precision,
+            matryoshka: serde_json::from_value(self.settings["widths"].clone()).unwrap_or_default(),
             ..Stage::default()
         }
     }

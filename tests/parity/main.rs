@@ -67,6 +67,10 @@ fn eight_bits_keep_the_gradient_in_any_memory(mut fixture: Fixture) {
     assert!(error(&cached, &uncached) < 1e-5);
 }
 
+fn matryoshka_losses_and_every_gradient(fixture: Fixture) {
+    losses_and_every_gradient(fixture.with_matryoshka());
+}
+
 fn two_stages(mut fixture: Fixture) {
     let mut losses = Vec::new();
     for name in ["stage1", "stage2"] {
@@ -207,6 +211,7 @@ fn main() {
         p22_vectors_with_an_adapter_merged: all,
         losses_and_every_gradient: all,
         eight_bits_keep_the_gradient_in_any_memory: ["cohere2", "qwen3", "bert"],
+        matryoshka_losses_and_every_gradient: ["llama", "xlm-roberta"],
         two_stages: DECODERS[..2],
         p12_cached_and_uncached_gradients_agree: ["cohere2", "llama", "xlm-roberta"],
         each_projection_alone_gets_the_same_gradient: ["cohere2", "llama", "bert"],
