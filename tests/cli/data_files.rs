@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use flate2::write::GzEncoder;
-use kern_train::data::{self, Columns, Purpose, Source};
+use kern_train::data::{self, Columns, Options, Purpose, Source};
 use kern_train::hub::Kind;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -228,6 +228,14 @@ fn a_parquet_page_that_asks_for_gigabytes_is_refused() {
         let header = [&[0x15, 4, 0x15], size, &[0x15, 0x10, 0x4c, 0x15], values, &[0x15, 0, 0, 0]].concat();
         let bytes = [&whole[..4], &header, &whole[4 + header.len()..]].concat();
         refused(read("a.parquet", bytes), &["a.parquet", cause]);
+    }
+}
+
+/// pyarrow wrote four rows, and then a fuzzer changed four bytes.
+#[test]
+fn a_parquet_list_with_too_few_levels_is_refused_whichever_rows_are_drawn() {
+    for seed in 0..8 {
+        refused(load_with(&drawing(1, &fixture("corrupt.parquet")), Options { seed, ..OPTIONS }), &["corrupt.parquet"]);
     }
 }
 

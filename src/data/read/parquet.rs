@@ -136,13 +136,20 @@ fn row<T: DataType>(
 ) -> Result<Vec<Cell>> {
     let (mut levels, mut repeats, mut values) = (Vec::new(), Vec::new(), Vec::new());
     let damaged = damaged(column.name(), "Parquet");
-    reader.skip_records(skip).map_err(&damaged)?;
-    for _ in 0..=EMPTY_PAGES {
-        if reader.read_records(1, Some(&mut levels), Some(&mut repeats), &mut values).map_err(&damaged)?.0 == 1 {
-            break;
+    // The library's own skipping never ends on a list whose levels are cut short, so lists are read and dropped.
+    let dropped = if column.max_rep_level() > 0 { skip } else { 0 };
+    reader.skip_records(skip - dropped).map_err(&damaged)?;
+    for _ in 0..=dropped {
+        levels.clear();
+        repeats.clear();
+        values.clear();
+        for _ in 0..=EMPTY_PAGES {
+            if reader.read_records(1, Some(&mut levels), Some(&mut repeats), &mut values).map_err(&damaged)?.0 == 1 {
+                break;
+            }
         }
+        ensure!(levels.len() + values.len() > 0, damaged(ParquetError::EOF("the column ends early".into())));
     }
-    ensure!(levels.len() + values.len() > 0, damaged(ParquetError::EOF("the column ends early".into())));
     if column.max_def_level() == 0 {
         return values.iter().map(cell).collect();
     }
