@@ -167,7 +167,7 @@ impl Choice {
         Ok(match self {
             Self::Cuda(ordinal) => Arc::new(cuda::Cuda::open(ordinal)?),
             Self::Auto if has_card() => Arc::new(cuda::Cuda::open(0)?),
-            Self::Auto | Self::Cpu => Arc::new(cpu::Cpu::default()),
+            Self::Auto | Self::Cpu => Arc::new(cpu::Cpu::open()?),
         })
     }
 }

@@ -53,7 +53,9 @@ impl Group<'_> {
     }
 
     fn read<'m>(&self, from: &'m Matrix<bf16>, tokens: &Range<usize>, head: usize) -> Dense<'m, bf16> {
-        from.view().part(tokens.clone(), head * self.attention.head..(head + 1) * self.attention.head)
+        let part = from.view().part(tokens.clone(), head * self.attention.head..(head + 1) * self.attention.head);
+        part.prefetch(0..part.lines);
+        part
     }
 
     fn padded(&self, head: usize) -> Vec<bf16> {

@@ -1,4 +1,4 @@
-//! `Lanes` on AVX-512 BF16: AMD since Zen 4, and Intel's Xeons since Sapphire Rapids.
+//! `Lanes` on AVX-512 BF16.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -27,7 +27,7 @@ fn mask<T>(values: &[T]) -> __mmask16 {
 }
 
 impl Lanes for Avx512 {
-    const NAME: &str = "AVX-512 BF16";
+    const NAME: &str = "bf16 products";
     type Vector = __m512i;
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::numbers::{Number, convert, runs};
+use super::numbers::{AHEAD, Number, convert, prefetch, runs};
 
 /// Packed weights come in strips of this many rows: see `pairs`.
 pub const STRIP: usize = 16;
@@ -51,6 +51,10 @@ impl<'a, T> Dense<'a, T> {
     pub fn line(&self, index: usize) -> &'a [T] {
         if index < self.lines { &self.values[index * self.stride..][..self.length] } else { &[] }
     }
+
+    pub fn prefetch(&self, lines: Range<usize>) {
+        lines.for_each(|index| prefetch(self.line(index)));
+    }
 }
 
 impl<T: Number> Dense<'_, T> {
@@ -61,6 +65,7 @@ impl<T: Number> Dense<'_, T> {
         let (lines, length) = if self.transposed { (self.lines, rows) } else { (rows, self.length) };
         room.resize(room.len().max(lines * length), 0.0);
         for (index, to) in room[..lines * length].chunks_mut(length).enumerate() {
+            prefetch(self.line(index + AHEAD));
             convert(to, self.line(index), T::widen);
             to[self.line(index).len()..].fill(0.0);
         }

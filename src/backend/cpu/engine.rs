@@ -1,9 +1,11 @@
-//! What multiplies bf16 matrices: the processor's own dot products where it has them, and else the library.
+//! What multiplies bf16 matrices: the processor's own dot products where they are faster, and else the library.
 
+use anyhow::Result;
 use half::bf16;
 
 use super::dense::Dense;
 use crate::backend::Matrix;
+use crate::error::problem;
 
 /// Products run on the calling thread and sum in f32. A row's result does not depend on the other rows.
 pub trait Engine: Send + Sync {
@@ -16,12 +18,24 @@ pub trait Engine: Send + Sync {
     fn pack(&self, _weight: &mut Matrix<bf16>) {}
 }
 
-pub fn fastest() -> Box<dyn Engine> {
+/// The engine on this processor's bf16 dot products, and whether it outruns the library.
+pub fn native() -> Option<(Box<dyn Engine>, bool)> {
     #[cfg(target_arch = "x86_64")]
     if let Some(lanes) = super::avx512::Avx512::detect() {
-        return Box::new(lanes);
+        // Intel's cores run the instruction more slowly than their f32 products. Only AMD's have SSE4a.
+        return Some((Box::new(lanes), is_x86_feature_detected!("sse4a")));
     }
-    Box::new(Library)
+    None
+}
+
+/// The faster engine, unless `setting`, the value of `KERN_CPU`, names one.
+pub fn choose(setting: &str) -> Result<Box<dyn Engine>> {
+    match (setting, native()) {
+        ("", Some((engine, true))) | ("bf16", Some((engine, _))) => Ok(engine),
+        ("" | "f32", _) => Ok(Box::new(Library)),
+        ("bf16", None) => Err(problem("KERN_CPU is bf16, but this processor lacks AVX-512 BF16", "unset KERN_CPU")),
+        _ => Err(problem(format!("KERN_CPU is {setting:?}"), "set it to bf16 or f32, or unset it")),
+    }
 }
 
 pub struct Library;

@@ -31,9 +31,9 @@ pub struct Cpu {
     engine: Box<dyn engine::Engine>,
 }
 
-impl Default for Cpu {
-    fn default() -> Self {
-        Self { engine: engine::fastest() }
+impl Cpu {
+    pub fn open() -> Result<Self> {
+        Ok(Self { engine: engine::choose(&std::env::var("KERN_CPU").unwrap_or_default())? })
     }
 }
 
@@ -165,7 +165,7 @@ impl Backend for Cpu {
             update(&mut gradient, &weight, |gradient, weight| gradient * weight);
             standardise_backward(&mut gradient, &mut x.row(row), norm);
             if let Some(residual) = residual {
-                update(&mut gradient, &residual.row(row), |gradient, residual| gradient + residual);
+                update(&mut gradient, residual.view().line(row), |gradient, residual| gradient + residual);
             }
             d_x.store(row, 0, &gradient);
             copy.inspect(|copy| integer::quantise_row(copy, d_x, row));
@@ -231,7 +231,7 @@ impl Backend for Cpu {
     fn pool(&self, pool: &Pool, x: &Matrix<bf16>) -> Result<()> {
         for_each_row(pool.vectors.rows(), |text| {
             let mut vector = vec![0.0; x.cols()];
-            pooled_rows(pool, text).for_each(|row| update(&mut vector, &x.row(row), |sum, value| sum + value));
+            pooled_rows(pool, text).for_each(|row| update(&mut vector, x.view().line(row), |sum, value| sum + value));
             let factor = to_unit_length(&mut vector);
             pool.vectors.store(text, 0, &vector);
             pool.scales.store(text, 0, &[factor]);

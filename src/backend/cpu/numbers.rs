@@ -13,6 +13,21 @@ use crate::backend::{Matrix, Rope};
 /// Sums and maxima are taken in this many interleaved parts, which fill the widest vector register.
 pub const LANES: usize = 16;
 
+/// A loop over rows prefetches the one this far ahead.
+pub const AHEAD: usize = 4;
+
+/// Asks for part of a row to be cached: a tile's rows are too short and far apart for the processor to foresee them.
+#[inline(always)]
+pub fn prefetch<T>(values: *const [T]) {
+    for _line in (0..values.len() * size_of::<T>()).step_by(64).map(|at| values.cast::<i8>().wrapping_add(at)) {
+        // SAFETY: a prefetch reads nothing, and every x86-64 processor has it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line)
+        };
+    }
+}
+
 /// Runs `work` on the processor's widest vectors. That reaches only what is inlined into it.
 #[inline(always)]
 pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
@@ -80,7 +95,8 @@ impl<T: Pod> Matrix<T> {
     pub(super) fn view(&self) -> Dense<'_, T> {
         // SAFETY: a matrix lies within its memory, which is aligned and starts as zeros.
         let values = unsafe { std::slice::from_raw_parts(self.address(true) as *const T, self.count()) };
-        Dense { packed: self.packed, ..Dense::new(values, self.cols()) }
+        let (lines, length) = self.shape();
+        Dense { values, lines, length, stride: length, transposed: false, packed: self.packed }
     }
 
     pub(super) fn load_with<U>(&self, row: usize, col: usize, to: &mut [U], with: impl Fn(T) -> U) {
@@ -91,6 +107,13 @@ impl<T: Pod> Matrix<T> {
     pub(super) fn store_with<U: Copy>(&self, row: usize, col: usize, from: &[U], with: impl Fn(U) -> T) {
         // SAFETY: as above, and this thread alone touches these values.
         convert(unsafe { std::slice::from_raw_parts_mut(self.place(row, col, from.len()), from.len()) }, from, with);
+    }
+
+    /// Does nothing past the last row.
+    pub(super) fn prefetch(&self, row: usize, cols: Range<usize>) {
+        if row < self.rows() {
+            prefetch(std::ptr::slice_from_raw_parts(self.place(row, cols.start, cols.len()), cols.len()));
+        }
     }
 
     pub(super) fn get(&self, row: usize, col: usize) -> T {
@@ -148,8 +171,8 @@ pub fn converted<T: Pod>(from: &[f32], with: impl Fn(f32) -> T) -> Vec<T> {
 }
 
 /// Sets `to[i] = combine(to[i], from[i])`.
-pub fn update(to: &mut [f32], from: &[f32], combine: impl Fn(f32, f32) -> f32) {
-    zip(to, from, move |to, from| *to = combine(*to, from));
+pub fn update<T: Number>(to: &mut [f32], from: &[T], combine: impl Fn(f32, f32) -> f32) {
+    zip(to, from, move |to, from| *to = combine(*to, from.widen()));
 }
 
 pub fn map(values: &mut [f32], with: impl Fn(f32) -> f32) {
@@ -204,7 +227,10 @@ pub fn exp(x: f32) -> f32 {
     let bounded = x.clamp(-87.0, 88.0);
     let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
     let rest = bounded - (shifted - ROUNDER) * LN_2[0] - (shifted - ROUNDER) * LN_2[1];
-    let series = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0].iter().fold(1.0 / 5040.0, |sum, n| sum * rest + 1.0 / n);
+    // Taylor's series, two terms at a time, which shortens the chain of operations that wait for each other.
+    let (square, two) = (rest * rest, |even: f32, odd: f32| 1.0 / even + rest * (1.0 / odd));
+    let tail = two(2.0, 6.0) + square * (two(24.0, 120.0) + square * two(720.0, 5040.0));
+    let series = 1.0 + (rest + square * tail);
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power }
 }

@@ -58,7 +58,11 @@ struct Strips<'a> {
 
 /// Four perfect shuffles transpose 16 vectors.
 #[inline(always)]
-fn transpose<L: Lanes>(lanes: L, mut vectors: [L::Vector; STRIP]) -> [L::Vector; STRIP] {
+fn transpose<'a, L: Lanes>(lanes: L, line: impl Fn(usize) -> &'a [Pair]) -> [L::Vector; STRIP] {
+    let mut vectors = [lanes.splat([bf16::ZERO; 2]); STRIP];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = lanes.load(line(index));
+    }
     for _ in 0..STRIP.ilog2() {
         let old = vectors;
         for i in 0..STRIP / 2 {
@@ -72,12 +76,13 @@ fn transpose<L: Lanes>(lanes: L, mut vectors: [L::Vector; STRIP]) -> [L::Vector;
 #[inline(always)]
 fn strip_of_lines<L: Lanes>(lanes: L, from: Dense<bf16>, first: usize, strip: &mut [Step]) {
     for (index, steps) in strip.chunks_mut(STRIP).enumerate() {
-        let mut vectors = [lanes.load(&[]); STRIP];
-        for (line, vector) in vectors.iter_mut().enumerate() {
-            *vector = lanes.load(from.line(first + line).as_chunks().0.get(index * STRIP..).unwrap_or_default());
-        }
-        for (step, vector) in steps.iter_mut().zip(transpose(lanes, vectors)) {
-            lanes.store(&mut step.0, vector);
+        let vectors = transpose(
+            lanes,
+            #[inline(always)]
+            |line| from.line(first + line).as_chunks().0.get(index * STRIP..).unwrap_or_default(),
+        );
+        for (step, vector) in vectors.into_iter().enumerate() {
+            lanes.store(steps.get_mut(step).map_or(&mut [], |step| &mut step.0), vector);
         }
     }
 }
@@ -86,11 +91,8 @@ fn strip_of_lines<L: Lanes>(lanes: L, from: Dense<bf16>, first: usize, strip: &m
 #[inline(always)]
 fn lines_of_strip<L: Lanes>(lanes: L, strip: &[Step], lines: &mut [Pair]) {
     for (index, steps) in strip.chunks(STRIP).enumerate() {
-        let mut vectors = [lanes.load(&[]); STRIP];
-        for (vector, step) in vectors.iter_mut().zip(steps) {
-            *vector = lanes.load(&step.0);
-        }
-        for (line, vector) in transpose(lanes, vectors).into_iter().enumerate() {
+        // A short last block repeats a step, in lanes that are not stored.
+        for (line, vector) in transpose(lanes, |step| &steps[step.min(steps.len() - 1)].0).into_iter().enumerate() {
             lanes.store(&mut lines[line * strip.len() + index * STRIP..][..steps.len()], vector);
         }
     }
@@ -212,7 +214,10 @@ fn multiply_block<L: Lanes>(lanes: L, left: Dense<bf16>, right: Strips, room: &m
         None => left.line(row).as_chunks().0,
     };
     let (spacing, cols) = (if left.transposed { STRIP } else { 1 }, out.len() / rows);
+    // Once a row is under way, the processor fetches the rest by itself.
+    let starts = (!left.transposed).then(|| left.part(0..rows, 0..depth.min(128)));
     for (index, out) in out.chunks_mut(ROWS * cols).enumerate() {
+        starts.inspect(|starts| starts.prefetch((index + 1) * ROWS..(index + 2) * ROWS));
         let left = std::array::from_fn(|row| pairs_of((index * ROWS + row).min(rows - 1)));
         Band { left, spacing, right, steps: depth.div_ceil(2), out, cols }.multiply_all(lanes);
     }

@@ -10,7 +10,9 @@ use rayon::prelude::*;
 use super::dense::Dense;
 use super::engine::Engine;
 use super::integer;
-use super::numbers::{Number, map, normal_cdf, normal_density, rotate, runs, scale, sigmoid, update, vectorised};
+use super::numbers::{
+    AHEAD, Number, map, normal_cdf, normal_density, rotate, runs, scale, sigmoid, update, vectorised,
+};
 use crate::backend::{Activation, Direction, Epilogue, GATE_RUN, IntegerTerm, Matrix, Product};
 
 /// A tile is whole runs of gate and up, and its operands fit in L2.
@@ -76,7 +78,17 @@ pub fn multiply(engine: &dyn Engine, product: &Product) {
             tile.add_bf16(engine, term.x.view(), w);
         }
     };
-    tiled(product.shape(), add, |row, col, values| {
+    let shape = product.shape();
+    let extra = match product.epilogue {
+        Epilogue::Add(extra) | Epilogue::Activate(_, Some(extra)) | Epilogue::ActivateBackward(_, extra) => Some(extra),
+        _ => None,
+    };
+    // What the epilogue touches, and how many of its columns go with two of the sum's.
+    let touched = [extra, Some(product.out)].map(|matrix| matrix.map(|matrix| (matrix, 2 * matrix.cols() / shape.1)));
+    tiled(shape, add, |row, col, values| {
+        for (matrix, two) in touched.into_iter().flatten() {
+            matrix.prefetch(row + AHEAD, col * two / 2..(col + values.len()) * two / 2);
+        }
         map(values, |sum| bf16::round(sum).widen());
         if let Epilogue::Scale(by) = product.epilogue {
             scale(values, by);
@@ -89,28 +101,24 @@ pub fn multiply(engine: &dyn Engine, product: &Product) {
 }
 
 fn finish(product: &Product, row: usize, col: usize, values: &mut [f32]) {
-    let mut extra = [0.0; 2 * TILE_COLS];
     if let Epilogue::Activate(_, Some(input)) = product.epilogue {
         input.store(row, col, values);
     }
     match product.epilogue {
         Epilogue::Store | Epilogue::Scale(_) => {}
-        Epilogue::Add(residual) => {
-            residual.load(row, col, &mut extra[..values.len()]);
-            update(values, &extra, |sum, residual| sum + residual);
-        }
+        Epilogue::Add(residual) => update(values, &residual.view().line(row)[col..], |sum, residual| sum + residual),
         Epilogue::Rope(rope) => rotate(values, rope, row, col, 1.0),
         Epilogue::Activate(Activation::Gelu, _) => map(values, |x| x * normal_cdf(x)),
         Epilogue::ActivateBackward(Activation::Gelu, input) => {
-            input.load(row, col, &mut extra[..values.len()]);
-            update(values, &extra, |d_y, x| d_y * (normal_cdf(x) + x * normal_density(x)));
+            update(values, &input.view().line(row)[col..], |d_y, x| d_y * (normal_cdf(x) + x * normal_density(x)));
         }
         Epilogue::Activate(Activation::SwiGlu, _) => {
-            swiglu(&mut extra, values);
-            return product.out.store(row, col / 2, &extra[..values.len() / 2]);
+            let mut y = [0.0; TILE_COLS / 2];
+            swiglu(&mut y, values);
+            return product.out.store(row, col / 2, &y[..values.len() / 2]);
         }
         Epilogue::ActivateBackward(Activation::SwiGlu, input) => {
-            let pairs = &mut extra[..2 * values.len()];
+            let pairs = &mut [0.0; 2 * TILE_COLS][..2 * values.len()];
             input.load(row, 2 * col, pairs);
             swiglu_backward(pairs, values);
             return product.out.store(row, 2 * col, pairs);

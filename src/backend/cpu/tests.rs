@@ -1,4 +1,4 @@
-//! Each engine against f64: the one that this processor gets, the library, and `pairs` on emulated instructions.
+//! Each engine against f64: the library, `pairs` on emulated instructions, and on the real ones where there are such.
 
 use std::array::from_fn;
 
@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::dense::STRIP;
-use super::engine::Library;
+use super::engine::{Engine, Library, choose, native};
 use super::pairs::{Lanes, Pair};
 use super::{Cpu, Number};
 use crate::backend::{Attention, Backend, Direction, Epilogue, Matrix, Product, Term, spans};
@@ -62,8 +62,9 @@ struct Bench {
 }
 
 fn on_each_engine(test: impl Fn(&mut Bench)) {
-    for cpu in [Cpu::default(), Cpu { engine: Box::new(Library) }, Cpu { engine: Box::new(Emulated) }] {
-        test(&mut Bench { cpu: Box::new(cpu), rng: ChaCha8Rng::seed_from_u64(1) });
+    let everywhere: [Box<dyn Engine>; 2] = [Box::new(Library), Box::new(Emulated)];
+    for engine in everywhere.into_iter().chain(native().map(|(engine, _)| engine)) {
+        test(&mut Bench { cpu: Box::new(Cpu { engine }), rng: ChaCha8Rng::seed_from_u64(1) });
     }
 }
 
@@ -115,6 +116,14 @@ fn at<T: Number>(matrix: &Matrix<T>, row: usize, col: usize) -> f64 {
 
 fn sum(count: usize, term: impl Fn(usize) -> f64) -> f64 {
     (0..count).map(term).sum()
+}
+
+#[test]
+fn the_setting_chooses_an_engine_or_is_refused() {
+    let name = |setting| choose(setting).map(|engine| engine.name()).ok();
+    assert_eq!(name("f32"), Some("f32 products"));
+    assert_eq!(name("bf16"), native().map(|_| "bf16 products"));
+    assert_eq!(name("fast"), None);
 }
 
 #[test]
