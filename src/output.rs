@@ -44,23 +44,36 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
 /// Makes `folder`, or takes up one that already holds a `kind` of job, as its `index` file shows. The folder is locked
 /// while the returned file is open; that file also marks it as ours from the first moment.
 pub fn claim(folder: &Path, kind: &str, index: &str) -> Result<File> {
+    let lock = mark(folder, kind, index)?;
+    // Some network file systems have no locks at all, which must not stop a job.
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        let cause = format!("another job is working in {}", folder.display());
+        bail!(problem(cause, "wait for it, or choose another --out"));
+    }
+    clear_drafts(folder)?;
+    Ok(lock)
+}
+
+/// Like `claim`, but locks nothing.
+pub fn mark(folder: &Path, kind: &str, index: &str) -> Result<File> {
     let (place, lock) = (folder.display(), folder.join(format!(".kern-train-{kind}.lock")));
     let unwritable = |error| problem(format!("cannot write in {place}: {error}"), "choose another --out");
     fs::create_dir_all(folder).map_err(unwritable)?;
-    let is_ours = lock.exists() || folder.join(index).exists() || folder.read_dir()?.next().is_none();
+    // In this order, since another job may mark it meanwhile.
+    let is_ours = folder.read_dir()?.next().is_none() || lock.exists() || folder.join(index).exists();
     let cause = format!("{place} has files in it, and is not a {kind}");
     ensure!(is_ours, problem(cause, "give --out a new or empty folder"));
-    let lock = File::create(lock).map_err(unwritable)?;
-    // Some network file systems have no locks at all, which must not stop a job.
-    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        bail!(problem(format!("another job is working in {place}"), "wait for it, or choose another --out"));
-    }
+    File::create(lock).map_err(unwritable)
+}
+
+/// Removes the unfinished files that a killed job left. No other job may be writing in `folder`.
+pub fn clear_drafts(folder: &Path) -> Result<()> {
     for entry in folder.read_dir()?.flatten() {
         if entry.file_name().to_string_lossy().starts_with(TEMPORARY) && entry.path().is_file() {
-            fs::remove_file(entry.path()).map_err(unwritable)?;
+            fs::remove_file(entry.path()).with_context(|| entry.path().display().to_string())?;
         }
     }
-    Ok(lock)
+    Ok(())
 }
 
 /// Written under a temporary name, which `finish` renames. Dropped before that, it leaves nothing behind.

@@ -1,21 +1,51 @@
-//! `kern-train data`: what training would read.
+//! `kern-train data`: what training would read, and a check-up of it.
 
-use std::io::{self, Write};
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde_json::json;
+use serde::Serialize;
+use serde_json::{Value, json};
 
+use super::common::ModelFlags;
 use crate::data::{self, Columns, Loaded, Options, Source, Triplet};
+use crate::eval::table::align;
+use crate::eval::{Checkup, Fit, Sets, Suite, Tested, distinct};
+use crate::model::Tokenizer;
 use crate::output::{self, Output};
+use crate::recipe::Recipe;
+use crate::train;
 
-/// Shows the rows that each source gives, and writes them as training would read them
+const EXAMPLES: &str = "\
+Examples:
+  kern-train data hi=questions.csv --triplets triplets.jsonl
+  kern-train data hi=hi.csv ml=ml.csv --model CohereLabs/tiny-aya-global --eval hi=test.csv";
+
+#[rustfmt::skip]
+const HEADER: [&str; 11] = [
+    "used", "with negative", "usable", "held out", "dropped", "duplicates", "overlap", "tokens/word", "passages cut",
+    "answers cut", "source",
+];
+/// The distinct passages to tokenize: in all, and at least for each source.
+const MEASURED: usize = 30_000;
+const FEWEST_MEASURED: usize = 1_000;
+
+/// Checks the rows that each source gives, and writes them as training would read them
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  kern-train data hi=questions.csv --triplets triplets.jsonl")]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A file, a folder or a hub data set
     #[arg(required = true, value_name = "[LANG=]PATH")]
     sources: Vec<Source>,
+    /// Measure how this model's tokenizer and length limit treat the passages
+    #[arg(long)]
+    model: Option<String>,
+    /// Count the rows that share a question or a passage with this evaluation set
+    #[arg(long, value_name = "[LANG=]PATH")]
+    eval: Vec<Source>,
+    /// Or with this built-in suite
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    suite: Vec<Suite>,
     /// Write a line per row, with `query`, `positive` and `negatives`
     #[arg(long, value_name = "FILE.jsonl")]
     triplets: Option<PathBuf>,
@@ -37,41 +67,97 @@ pub struct Args {
     /// Your own column names, as query=NAME,positive=NAME,negative=NAME+NAME
     #[arg(long, value_name = "FIELD=NAME,...")]
     columns: Option<Columns>,
+    #[command(flatten)]
+    flags: ModelFlags,
 }
 
 impl Args {
     pub fn run(mut self) -> Result<()> {
+        let columns = self.columns.clone().unwrap_or_default();
         for source in &mut self.sources {
-            (source.samples, source.columns) = (self.samples, self.columns.clone().unwrap_or_default());
+            (source.samples, source.columns) = (self.samples, columns.clone());
         }
-        let inputs: Vec<_> = self.sources.iter().map(|source| source.path.as_ref()).collect();
+        let inputs: Vec<_> = self
+            .sources
+            .iter()
+            .chain(&self.eval)
+            .map(|source| &source.path)
+            .chain(&self.model)
+            .map(AsRef::as_ref)
+            .collect();
         output::check_apart(&self.triplets, &inputs)?;
         let triplets = self.triplets.as_deref().map(Output::create).transpose()?;
+        let (tokenizer, tested) = (self.tokenizer()?, self.tested(&columns)?);
         let options = Options { seed: self.seed, negatives: self.negatives, holdout: self.holdout };
         let loaded = data::load(&self.sources, &options)?;
         if let Some(file) = triplets {
             write_triplets(file, loaded.iter().flat_map(|source| &source.rows))?;
         }
-        let mut out = io::stdout().lock();
-        if !self.json {
-            writeln!(out, "     used  with negative     usable   held out    dropped  source")?;
-        }
+        let (tested, most) = (Vec::from_iter(&tested), FEWEST_MEASURED.max(MEASURED / loaded.len()));
+        let mut lines = vec![HEADER.map(String::from).to_vec()];
         for (source, loaded) in self.sources.iter().zip(&loaded) {
+            let checkup = Checkup::of(loaded, &tested, tokenizer.as_ref().map(|tokenizer| (tokenizer, most)))?;
             let Loaded { label, rows, usable, held, dropped, skipped, fingerprint, .. } = loaded;
+            checkup.findings().iter().for_each(|finding| eprintln!("warning: {label}: {finding}"));
             let (used, hard) = (rows.len(), rows.iter().filter(|row| !row.negatives.is_empty()).count());
             if self.json {
-                let line = json!({
+                let counts = json!({
                     "source": label, "path": source.path, "used": used, "with_negative": hard, "usable": usable,
                     "held_out": held, "dropped": dropped.total(), "dropped_rows": dropped, "skipped_passages": skipped,
                     "fingerprint": fingerprint,
                 });
-                writeln!(out, "{line}")?;
+                writeln!(stdout(), "{}", json!(Line { counts, checkup }))?;
             } else {
-                writeln!(out, "{used:9} {hard:14} {usable:10} {held:10} {:10}  {label}", dropped.total())?;
+                let counts = [used, hard, *usable, *held, dropped.total(), checkup.duplicates];
+                let shared = (!tested.is_empty()).then(|| checkup.overlapping.to_string());
+                let cells = counts.map(|count| count.to_string()).into_iter().chain([shared.unwrap_or_default()]);
+                let fit = checkup.fit.map(|fit| cells_of(&fit, used)).unwrap_or_default();
+                lines.push(cells.chain(fit).chain([label.clone()]).collect());
             }
         }
-        Ok(())
+        // A column that nothing was measured for loses its heading, and so vanishes.
+        for at in 0..HEADER.len() {
+            if lines[1..].iter().all(|line| line[at].is_empty()) {
+                lines[0][at].clear();
+            }
+        }
+        Ok(write!(stdout(), "{}", if self.json { String::new() } else { align(&lines, 0..HEADER.len() - 1) })?)
     }
+
+    /// Reading texts as it would in training. No weights are fetched.
+    fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let recipe =
+            |model: &String| Recipe { model: model.clone(), reading: self.flags.overrides(), ..Recipe::default() };
+        self.model.as_ref().map(|model| Tokenizer::new(&train::open_model(&recipe(model))?)).transpose()
+    }
+
+    fn tested(&self, columns: &Columns) -> Result<Vec<Tested>> {
+        let own = Vec::from_iter(self.eval.iter().map(|set| Source { columns: columns.clone(), ..set.clone() }));
+        let suites = distinct(&self.suite).into_iter().map(|suite| suite.open(&[]));
+        let mut tested = Vec::new();
+        for sets in [Sets::open("set", &own)].into_iter().chain(suites) {
+            tested.extend(sets?.tasks.iter().map(Tested::of).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(tested)
+    }
+}
+
+#[derive(Serialize)]
+struct Line {
+    #[serde(flatten)]
+    counts: Value,
+    #[serde(flatten)]
+    checkup: Checkup,
+}
+
+fn cells_of(fit: &Fit, rows: usize) -> [String; 3] {
+    let about = if fit.measured < rows { "~" } else { "" };
+    let percent = |share: f64| format!("{about}{:.1}%", 100.0 * share);
+    [
+        format!("{about}{:.2}", fit.tokens_per_word),
+        percent(fit.passages_cut),
+        fit.answers_cut.map_or("-".into(), percent),
+    ]
 }
 
 pub(super) fn write_triplets<'a>(mut file: Output, rows: impl IntoIterator<Item = &'a Triplet>) -> Result<()> {

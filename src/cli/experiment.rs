@@ -11,23 +11,27 @@ use crate::study::Experiment;
 
 const EXAMPLES: &str = "\
 The settings, prompts and --max-tokens apply to every recipe and to the base row; the reference keeps its own.
-Rerunning a command carries on where it stopped.
+Rerunning a command carries on where it stopped, and several processes that run the same one share the work.
 
 Examples:
+  kern-train experiment quickstart --out trial
   kern-train experiment paper --dry-run
-  kern-train experiment paper --out study
-  kern-train experiment paper --model HuggingFaceTB/SmolLM2-135M --samples 100 --out trial";
+  kern-train experiment paper --seeds 3 --out study
+  kern-train experiment paper --model HuggingFaceTB/SmolLM2-135M --samples 100 --out small";
 
-/// Trains and scores several recipes, and writes their table, figure and page
+/// Trains, scores and compares several recipes, and writes their table, figure and page
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// paper, or a TOML file
+    /// quickstart, paper, controls, or a TOML file
     #[arg(value_name = "NAME|FILE")]
     experiment: String,
     /// The folder for the runs, the scores and the report
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
+    /// Train each recipe this many times, counting up from its seed
+    #[arg(long, value_name = "N")]
+    seeds: Option<usize>,
     /// Another model for the row called reference, or bm25
     #[arg(long, value_name = "MODEL")]
     reference: Option<String>,
@@ -44,6 +48,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let mut experiment = Experiment::open(&self.experiment)?;
         self.reference.iter().try_for_each(|model| experiment.set_reference(model))?;
+        self.seeds.iter().try_for_each(|&count| experiment.set_seeds(count).context("--seeds"))?;
         for (flag, assignment) in self.settings.assignments(&self.flags) {
             experiment.assign(&assignment).context(flag)?;
         }

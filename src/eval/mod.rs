@@ -1,6 +1,7 @@
-//! Evaluation: exact search, trec_eval's metrics, the suites, and mining.
+//! Evaluation: exact search, trec_eval's metrics, the suites, mining, and the check-up of training rows.
 
 mod bm25;
+mod checkup;
 mod dense;
 mod metrics;
 mod mine;
@@ -11,6 +12,7 @@ pub mod table;
 pub mod trec;
 
 pub use bm25::Bm25;
+pub use checkup::{Checkup, Fit, Tested};
 pub use dense::Stored;
 pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
 #[cfg(test)]

@@ -12,6 +12,14 @@ use crate::error::problem;
 /// One text's ids. Never empty.
 pub type Tokens = Vec<u32>;
 
+/// How a text fits the length limit.
+pub struct Extent {
+    /// Of the whole text, without the prompt and special tokens.
+    pub tokens: usize,
+    /// The byte at which it is cut, if it is.
+    pub cut_at: Option<usize>,
+}
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     reading: Reading,
@@ -20,6 +28,10 @@ pub struct Tokenizer {
     frame: [Tokens; 2],
     /// Stands for a text that has no tokens at all.
     filler: u32,
+}
+
+fn untokenizable(error: tokenizers::Error) -> anyhow::Error {
+    anyhow!("cannot tokenize a text: {error}")
 }
 
 impl Tokenizer {
@@ -55,17 +67,36 @@ impl Tokenizer {
     }
 
     fn plain(&self, text: &str) -> Result<Tokens> {
-        let encoding =
-            self.inner.encode_fast(text, false).map_err(|error| anyhow!("cannot tokenize a text: {error}"))?;
-        Ok(encoding.get_ids().to_vec())
+        Ok(self.inner.encode_fast(text, false).map_err(untokenizable)?.get_ids().to_vec())
+    }
+
+    pub fn max_tokens(&self) -> usize {
+        self.reading.max_tokens
+    }
+
+    /// The tokens that the prompt and the text can take.
+    fn room(&self) -> usize {
+        self.reading.max_tokens - self.frame[0].len() - self.frame[1].len()
+    }
+
+    fn prompted(&self, text: &str, role: Role) -> String {
+        let text = format!("{}{}", self.reading.prompt(role), text.trim());
+        if self.reading.lower_case { text.to_lowercase() } else { text }
+    }
+
+    /// What `encode` does to a trimmed text.
+    pub fn extent(&self, text: &str, role: Role) -> Result<Extent> {
+        let encoding = self.inner.encode(self.prompted(text, role), false).map_err(untokenizable)?;
+        let (spans, prompt) = (encoding.get_offsets(), self.reading.prompt(role).len());
+        let cut_at = spans.get(self.room()).map(|(start, _)| start.saturating_sub(prompt));
+        Ok(Extent { tokens: spans.iter().filter(|(start, end)| *end > prompt || *start >= prompt).count(), cut_at })
     }
 
     /// A long text loses its end, and never its special tokens.
     pub fn encode(&self, text: &str, role: Role) -> Result<Tokens> {
-        let text = format!("{}{}", self.reading.prompt(role), text.trim());
-        let mut ids = self.plain(&if self.reading.lower_case { text.to_lowercase() } else { text })?;
+        let mut ids = self.plain(&self.prompted(text, role))?;
         let [before, after] = &self.frame;
-        ids.truncate(self.reading.max_tokens - before.len() - after.len());
+        ids.truncate(self.room());
         let ids = [&before[..], &ids, after].concat();
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
             let cause = format!("the tokenizer gives id {id}, but the model has {} embeddings", self.vocabulary);

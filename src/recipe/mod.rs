@@ -21,8 +21,9 @@ pub use sampling::Sampling;
 pub use stage::Stage;
 use stage::{checked, sources, unknown_key};
 
-const BUILT_IN: [(&str, &str); 8] = [
+const BUILT_IN: [(&str, &str); 11] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
+    ("quickstart-joint", include_str!("../../recipes/quickstart-joint.toml")),
     ("a1", include_str!("../../recipes/a1.toml")),
     ("a2", include_str!("../../recipes/a2.toml")),
     ("a3", include_str!("../../recipes/a3.toml")),
@@ -30,6 +31,8 @@ const BUILT_IN: [(&str, &str); 8] = [
     ("a5", include_str!("../../recipes/a5.toml")),
     ("a5-adaptive", include_str!("../../recipes/a5-adaptive.toml")),
     ("e5", include_str!("../../recipes/e5.toml")),
+    ("a5-joint", include_str!("../../recipes/a5-joint.toml")),
+    ("a5-reversed", include_str!("../../recipes/a5-reversed.toml")),
 ];
 
 #[derive(Clone, PartialEq, Debug)]
@@ -238,6 +241,8 @@ mod tests {
         assert_eq!(rows("a4"), [mixed(100_000)]);
         assert_eq!(rows("a5"), [vec![200_000], mixed(100_000)]);
         assert!(["a5-adaptive", "e5"].into_iter().all(|name| rows(name) == rows("a5")));
+        assert_eq!(rows("a5-joint"), [rows("a5").concat()]);
+        assert!(rows("a5-reversed").iter().eq(rows("a5").iter().rev()));
         assert_eq!(Recipe::open("a4").unwrap().stages[0].targets.len(), 7);
         assert_eq!(Recipe::open("a2").unwrap().stages[1].data[0].path, "l3cube-pune/indic-squad/Marathi/train.json");
     }

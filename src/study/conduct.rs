@@ -1,159 +1,167 @@
-//! Running an experiment, or showing what running it would take.
+//! Running an experiment, alone or beside other processes.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::experiment::{Entry, Experiment, Subject};
+use super::compare::Clusters;
+use super::crew::Crew;
+use super::experiment::{Experiment, Subject, Trial};
 use super::folder::{Folder, model_key, set_key};
 use super::report::{Report, Row};
 use crate::backend::Machine;
-use crate::eval::{self, Bm25, Retriever, Sets, Suite, SuiteScores, list};
-use crate::hub;
+use crate::data;
+use crate::eval::{self, Bm25, Retriever, Sets, Suite, SuiteScores, Tested, distinct};
 use crate::model::{Encoder, Pretrained};
 use crate::run::Run;
-use crate::train::{Job, Plan};
+use crate::train::Job;
 
-/// The title of the experiment's own sets.
-const OWN_SETS: &str = "Own sets";
-
-/// A row with everything downloaded and checked.
-enum Ready {
-    Job(Box<Job>),
-    /// `None` for BM25.
-    Model(Option<Box<Pretrained>>),
+/// An experiment with everything downloaded and checked.
+struct Study<'a> {
+    experiment: &'a Experiment,
+    machine: &'a Machine,
+    folder: Folder,
+    trials: Vec<Trial<'a>>,
+    /// Each row's model before any training; `None` for BM25.
+    models: Vec<Option<Pretrained>>,
+    /// Sets, and each one's key in the saved scores.
+    groups: Vec<(Sets, Vec<u64>)>,
 }
 
-/// Sets, and each one's key in the saved scores.
-type Keyed = (Sets, Vec<u64>);
+/// What a trial gives.
+#[derive(Serialize, Deserialize)]
+struct Outcome {
+    row: Row,
+    /// Sentences on the sets whose questions it trained on.
+    overlaps: Vec<String>,
+}
 
 impl Experiment {
-    /// Trains and scores what `out` still lacks. The report there is brought up to date after each row.
+    /// Trains and scores what `out` still lacks, and what no other process is at. The report there is brought up to
+    /// date after each trial. Returns when the whole study is done, by whichever process.
     pub fn run(&self, machine: &Machine, out: &Path) -> Result<Report> {
-        let folder = Folder::claim(out)?;
-        let own = (!self.data.is_empty()).then(|| Sets::open(OWN_SETS, &self.data)).transpose()?;
-        let (mut ready, mut runs) = (Vec::new(), Vec::new());
-        for entry in &self.entries {
-            eprintln!("preparing {}", entry.name);
-            ready
-                .push(self.prepare(machine, entry, &folder, &mut runs).with_context(|| format!("row {}", entry.name))?);
+        let (study, mut jobs) = Study::prepare(self, machine, out)?;
+        let crew = Crew::join(&study.folder, study.settings(&jobs)?, || study.claim_runs(&jobs))?;
+        let clusters = Clusters::of(study.groups.iter().map(|(sets, _)| sets));
+        for wait in [false, true] {
+            for (at, trial) in study.trials.iter().enumerate() {
+                let job = jobs.get_mut(at).and_then(Option::take);
+                let turn = if crew.is_done(&trial.name) { None } else { crew.turn(&trial.name, wait)? };
+                if turn.is_some() && !crew.is_done(&trial.name) {
+                    eprintln!("row {} of {}, {}", trial.row + 1, self.entries.len(), trial.name);
+                    let outcome = study.finish(trial, job).with_context(|| trial.place())?;
+                    crew.post(&trial.name, &outcome)?;
+                    study.report(&crew, &clusters)?;
+                }
+            }
         }
+        // The process that posted the last result may not have lived to write the report.
+        study.report(&crew, &clusters)
+    }
+}
+
+impl<'a> Study<'a> {
+    /// Also returns each recipe's job for the first seed, which holds its rows so that RLHN is not read twice for it.
+    /// Later seeds draw their rows when their turn comes, so they add no memory.
+    fn prepare(experiment: &'a Experiment, machine: &'a Machine, out: &Path) -> Result<(Self, Vec<Option<Job>>)> {
+        let (trials, folder) = (experiment.trials(), Folder::open(out)?);
+        let own =
+            experiment.data.iter().map(|(name, sources)| Sets::open(name, sources)).collect::<Result<Vec<_>>>()?;
+        let prepare = |trial: &Trial| {
+            let job = trial.recipe.as_ref().map(|recipe| Job::prepare(machine, recipe, None)).transpose()?;
+            let model = experiment.model(&trial.entry.subject)?;
+            // Loading it is the one check of every tensor, the tokenizer and the memory.
+            model.iter().filter(|_| job.is_none()).try_for_each(|model| Encoder::load(machine, model).map(drop))?;
+            anyhow::Ok((job, model))
+        };
+        let prepared = trials[..experiment.entries.len()].iter().map(|trial| {
+            eprintln!("preparing {}", trial.name);
+            prepare(trial).with_context(|| trial.place())
+        });
+        let (jobs, models): (Vec<Option<Job>>, _) = prepared.collect::<Result<_>>()?;
+
         eprintln!("preparing the evaluation sets");
-        let suites = self.suites.iter().map(|suite| suite.open(&self.languages()));
+        let suites = experiment.suites.iter().map(|suite| suite.open(&experiment.languages()));
         let keyed = |sets: Result<Sets>| {
             let sets = sets?;
             let keys = sets.tasks.iter().map(set_key).collect::<Result<_>>()?;
             Ok((sets, keys))
         };
-        let groups: Vec<Keyed> = suites.chain(own.map(Ok)).map(keyed).collect::<Result<_>>()?;
+        let groups: Vec<(Sets, _)> = suites.chain(own.into_iter().map(Ok)).map(keyed).collect::<Result<_>>()?;
+        let tested = groups.iter().flat_map(|(sets, _)| &sets.tasks).map(Tested::of).collect::<Result<Vec<_>>>()?;
+        for (trial, job) in trials.iter().zip(&jobs).filter_map(|(trial, job)| Some((trial, job.as_ref()?))) {
+            job.findings(&tested)?.iter().for_each(|finding| eprintln!("warning: {}: {finding}", trial.place()));
+        }
+        Ok((Self { experiment, machine, folder, trials, models, groups }, jobs))
+    }
 
-        let mut report = Report { title: self.title.clone(), description: self.description(), rows: Vec::new() };
-        for (entry, ready) in self.entries.iter().zip(ready) {
-            eprintln!("row {} of {}, {}", report.rows.len() + 1, self.entries.len(), entry.name);
-            let row = entry.finish(machine, ready, &folder, &runs, &groups);
-            report.rows.push(row.with_context(|| format!("row {}", entry.name))?);
-            let run = match &entry.subject {
-                Subject::Trained(_) => Run::find(&folder.path.join(&entry.name))?,
-                Subject::Model(name) => Run::find(name.as_ref())?,
-                Subject::Base => None,
+    /// A hash of all that decides the results.
+    fn settings(&self, jobs: &[Option<Job>]) -> Result<u64> {
+        let seed = |trial: &Trial| trial.recipe.as_ref().map(|recipe| recipe.seed);
+        let trials: Value = self.trials.iter().map(|it| json!([it.name, seed(it), it.entry.languages])).collect();
+        let models = self.models.iter().map(|model| model_key(model.as_ref())).collect::<Result<Vec<_>>>()?;
+        let runs: Vec<_> = jobs.iter().flatten().map(|job| &job.manifest).collect();
+        let sets: Vec<_> = self.groups.iter().map(|(sets, keys)| (&sets.name, keys)).collect();
+        Ok(data::hash(&json!([trials, models, runs, sets]).to_string()))
+    }
+
+    /// Refuses the folder of any trial that holds something else, and leaves each run with its present settings.
+    fn claim_runs(&self, jobs: &[Option<Job>]) -> Result<()> {
+        self.trials.iter().enumerate().try_for_each(|(at, trial)| {
+            let path = self.folder.path.join(&trial.name);
+            let claimed = match (jobs.get(at), &trial.recipe) {
+                (Some(Some(job)), _) => job.claim(&path),
+                (_, Some(recipe)) if path.exists() => {
+                    Job::prepare(self.machine, recipe, None).and_then(|job| job.claim(&path))
+                }
+                _ => return Ok(()),
             };
-            for (sets, _) in &groups {
-                for overlap in run.as_ref().map(|run| sets.overlaps(run)).transpose()?.unwrap_or_default() {
-                    report.description += &format!(" In row {}, {overlap}.", entry.name);
-                }
-            }
-            folder.save(&report)?;
-        }
-        Ok(report)
+            claimed.map(drop).with_context(|| trial.place())
+        })
     }
 
-    /// A job holds its rows from here until it is trained, so that RLHN is not read twice for it.
-    fn prepare(&self, machine: &Machine, entry: &Entry, folder: &Folder, runs: &mut Vec<Run>) -> Result<Ready> {
-        if let Subject::Trained(recipe) = &entry.subject {
-            let job = Job::prepare(machine, recipe, None)?;
-            runs.push(job.claim(&folder.path.join(&entry.name))?);
-            return Ok(Ready::Job(job.into()));
-        }
-        let model = self.model(&entry.subject)?;
-        // Loading it is the one check of every tensor, the tokenizer and the memory.
-        model.iter().try_for_each(|model| Encoder::load(machine, model).map(drop))?;
-        Ok(Ready::Model(model.map(Box::new)))
+    fn run_of(&self, trial: &Trial) -> Result<Option<Run>> {
+        if trial.recipe.is_some() { Run::find(&self.folder.path.join(&trial.name)) } else { Ok(None) }
     }
 
-    /// The whole experiment, whatever part of it is done already.
-    pub fn plan(&self) -> Result<Plan> {
-        let (mut plan, mut sets) = (Plan::default(), Vec::new());
-        for source in &self.data {
-            sets.push((None, plan.set(&source.path, source, None)?));
-        }
-        for entry in &self.entries {
-            if let Subject::Trained(recipe) = &entry.subject {
-                plan.train(&entry.name, recipe, None).with_context(|| format!("row {}", entry.name))?;
-            }
-        }
-        for &suite in &self.suites {
-            // As published: the rows of a test file, each a question and a paragraph; NanoBEIR's largest task.
-            let most_texts = if suite == Suite::IndicPassages { 2 * 11_803 } else { 6_045 + 50 };
-            let mut missing = Vec::new();
-            for (name, source) in suite.sources(&self.languages())? {
-                match plan.set(suite.title(), &source, Some(most_texts)) {
-                    Err(error) if hub::is_missing(&error) => missing.push(name),
-                    texts => sets.push((name.language, texts?)),
-                }
-            }
-            if !missing.is_empty() {
-                plan.notes.push(format!("The hub lacks these sets of {}: {}.", suite.title(), list(missing)));
-            }
-        }
-        for entry in &self.entries {
-            let model = self.model(&entry.subject).with_context(|| format!("row {}", entry.name))?;
-            let Some(model) = model else { continue };
-            let stages = if let Subject::Trained(recipe) = &entry.subject { &recipe.stages[..] } else { &[] };
-            let rank = model.adapter.rank + stages.iter().map(|stage| stage.rank).sum::<usize>();
-            let wanted = sets.iter().filter(|(language, _)| entry.wants(language)).map(|(_, texts)| texts);
-            plan.score(&entry.name, &model, rank, &wanted.collect::<Vec<_>>())?;
-        }
-        Ok(plan)
-    }
-}
-
-impl Entry {
-    fn finish(&self, machine: &Machine, ready: Ready, folder: &Folder, runs: &[Run], groups: &[Keyed]) -> Result<Row> {
-        let (row, model) = match ready {
-            Ready::Job(job) => {
-                let run = Run::open(&folder.path.join(&self.name))?;
+    fn finish(&self, trial: &Trial, job: Option<Job>) -> Result<Outcome> {
+        let (row, model, run) = if let Some(recipe) = &trial.recipe {
+            let run = match self.run_of(trial)? {
                 // A finished job would only score the recipe's own sets again.
-                if run.finished() < run.manifest.stages.len() {
-                    job.run(machine, &run.folder, runs, &mut std::io::stderr())?;
+                Some(run) if run.finished() == run.manifest.stages.len() => run,
+                _ => {
+                    let job = job.map_or_else(|| Job::prepare(self.machine, recipe, None), Ok)?;
+                    let others = self.trials.iter().filter_map(|other| self.run_of(other).transpose());
+                    let (others, path) = (others.collect::<Result<Vec<_>>>()?, self.folder.path.join(&trial.name));
+                    job.run(self.machine, &path, &others, &mut std::io::stderr())?
                 }
-                (Row::of_run(&run)?, Some(run.model()?))
-            }
-            Ready::Model(model) => {
-                let stages = if let Subject::Model(name) = &self.subject { name } else { "untrained" };
-                (Row { stages: stages.into(), ..Row::default() }, model.map(|model| *model))
-            }
+            };
+            (Row::of_run(&run)?, Some(run.model()?), Some(run))
+        } else {
+            let name = if let Subject::Model(name) = &trial.entry.subject { Some(name.as_str()) } else { None };
+            let run = name.map_or(Ok(None), |name| Run::find(name.as_ref()))?;
+            (Row { stages: name.unwrap_or("untrained").into(), ..Row::default() }, self.models[trial.row].clone(), run)
         };
-        let suites = self.score(machine, model.as_ref(), folder, groups)?;
-        Ok(Row { name: self.name.clone(), suites, paper: self.paper, ..row })
+        let overlaps = run.iter().flat_map(|run| self.groups.iter().map(|(sets, _)| sets.overlaps(run)));
+        let overlaps = overlaps.collect::<Result<Vec<_>>>()?.concat();
+        let overlaps = overlaps.iter().map(|overlap| format!(" In row {}, {overlap}.", trial.entry.name)).collect();
+        let suites = self.score(trial, model.as_ref())?;
+        Ok(Outcome { row: Row { name: trial.name.clone(), suites, paper: trial.entry.paper, ..row }, overlaps })
     }
 
-    fn score(
-        &self,
-        machine: &Machine,
-        model: Option<&Pretrained>,
-        folder: &Folder,
-        groups: &[Keyed],
-    ) -> Result<Vec<SuiteScores>> {
+    fn score(&self, trial: &Trial, model: Option<&Pretrained>) -> Result<Vec<SuiteScores>> {
         // The model is loaded only if some set has no saved scores.
         let (key, mut encoder, mut suites) = (model_key(model)?, None, Vec::new());
-        for (Sets { name, tasks, missing }, keys) in groups {
-            let wants = |language: &Option<String>| name == OWN_SETS || self.wants(language);
+        for (Sets { name, tasks, missing }, keys) in &self.groups {
+            let wants = |language: &Option<String>| Suite::named(name).is_none() || trial.entry.wants(language);
             let mut suite = SuiteScores::new(name, Vec::new());
             suite.missing.extend(missing.iter().filter(|set| wants(&set.language)).cloned());
             for (task, &set) in tasks.iter().zip(keys).filter(|(task, _)| wants(&task.language)) {
-                suite.sets.push(folder.scores(key, set, || {
+                suite.sets.push(self.folder.scores(key, set, || {
                     if encoder.is_none() {
-                        encoder = model.map(|model| Encoder::load(machine, model)).transpose()?;
+                        encoder = model.map(|model| Encoder::load(self.machine, model)).transpose()?;
                     }
                     eval::score(encoder.as_mut().map_or(&mut Bm25, |encoder| encoder as &mut dyn Retriever), task)
                 })?);
@@ -161,5 +169,32 @@ impl Entry {
             suites.push(suite);
         }
         Ok(suites)
+    }
+
+    /// Writes the report on all that is posted. Rows are compared only once every trial is.
+    fn report(&self, crew: &Crew, clusters: &Clusters) -> Result<Report> {
+        let _desk = crew.desk()?;
+        let (mut rows, mut notes, mut missing) = (vec![None::<Row>; self.models.len()], Vec::new(), 0);
+        for trial in &self.trials {
+            let Some(Outcome { row, overlaps }) = crew.result(&trial.name)? else {
+                missing += 1;
+                continue;
+            };
+            notes.extend(overlaps);
+            match &mut rows[trial.row] {
+                Some(first) => first.more_seeds.push(row),
+                none => *none = Some(row),
+            }
+        }
+        notes.extend(
+            (missing > 0)
+                .then(|| format!(" Unfinished: {missing} of {} models are still to be scored.", self.trials.len())),
+        );
+        let description = self.experiment.description() + &distinct(notes.iter().map(String::as_str)).concat();
+        let (title, rows) = (self.experiment.title.clone(), rows.into_iter().flatten().collect());
+        let mut report = Report { title, description, rows, comparisons: Vec::new() };
+        report.analyse(clusters, if missing == 0 { &self.experiment.pairs } else { &[] });
+        self.folder.save(&report)?;
+        Ok(report)
     }
 }

@@ -1,6 +1,6 @@
-//! Loss curves: a run's log reduced to a few points per stage and language, and drawn.
+//! Curves of losses, validation and sampling weights: a run's log reduced to a few points per stage and language, and drawn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
@@ -22,9 +22,47 @@ pub struct Step {
     pub loss: f64,
     /// The mean loss of each source's rows. A source with no row in the batch is absent.
     pub languages: BTreeMap<String, f64>,
+    /// Both by language, and only in some steps of some stages.
+    #[serde(default)]
+    pub validation: BTreeMap<String, Validated>,
+    #[serde(default)]
+    pub weights: BTreeMap<String, f64>,
 }
 
-/// (step, loss) pairs, each the mean over a window of consecutive steps.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Validated {
+    loss: f64,
+    #[serde(rename = "p@1")]
+    p1: f64,
+}
+
+/// What a chart shows.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Loss,
+    ValidationLoss,
+    ValidationP1,
+    Weights,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Loss, Self::ValidationLoss, Self::ValidationP1, Self::Weights];
+
+    pub fn title(self) -> &'static str {
+        ["Training loss", "Validation loss", "Validation P@1", "Sampling weights"][self as usize]
+    }
+
+    pub fn caption(self) -> &'static str {
+        match self {
+            Self::Loss => "On a logarithmic scale. Long stages show means over windows of steps.",
+            Self::ValidationLoss => "On held-out rows, and a logarithmic scale.",
+            Self::ValidationP1 => "On held-out rows, as a fraction.",
+            Self::Weights => "Each language's share of the rows drawn.",
+        }
+    }
+}
+
+/// (step, value) pairs, each the mean over a window of consecutive steps.
 pub type Curve = Vec<(f64, f64)>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +71,12 @@ pub struct StageCurves {
     pub steps: u64,
     pub loss: Curve,
     pub languages: BTreeMap<String, Curve>,
+    #[serde(default)]
+    pub validation_loss: BTreeMap<String, Curve>,
+    #[serde(default)]
+    pub validation_p1: BTreeMap<String, Curve>,
+    #[serde(default)]
+    pub weights: BTreeMap<String, Curve>,
 }
 
 impl StageCurves {
@@ -53,26 +97,42 @@ impl StageCurves {
             };
             (0..windows).map(mean).collect()
         };
-        let mut languages = BTreeMap::new();
-        for name in steps.iter().flat_map(|step| step.languages.keys()) {
-            languages.entry(name.clone()).or_insert_with(|| curve(&|step| step.languages.get(name).copied()));
-        }
+        let by_language = |values: &dyn Fn(&Step) -> Vec<(&String, f64)>| {
+            let names = BTreeSet::from_iter(steps.iter().flat_map(values).map(|(name, _)| name));
+            let value = |step: &Step, name| Some(values(step).into_iter().find(|(of, _)| *of == name)?.1);
+            names.into_iter().map(|name| (name.clone(), curve(&|step| value(step, name)))).collect()
+        };
         let last = &steps[steps.len() - 1];
-        Self { stage: last.stage.clone(), steps: last.step, loss: curve(&|step| Some(step.loss)), languages }
+        Self {
+            stage: last.stage.clone(),
+            steps: last.step,
+            loss: curve(&|step| Some(step.loss)),
+            languages: by_language(&|step| step.languages.iter().map(|(name, &loss)| (name, loss)).collect()),
+            validation_loss: by_language(&|step| step.validation.iter().map(|(name, it)| (name, it.loss)).collect()),
+            validation_p1: by_language(&|step| step.validation.iter().map(|(name, it)| (name, it.p1)).collect()),
+            weights: by_language(&|step| step.weights.iter().map(|(name, &weight)| (name, weight)).collect()),
+        }
     }
 
-    /// The languages that get a line. A lone one would only repeat the stage's loss.
-    pub(super) fn drawn_languages(&self) -> impl Iterator<Item = (&String, &Curve)> {
-        self.languages.iter().filter(|_| self.languages.len() > 1)
+    /// The languages that get a line. A lone one's training loss would only repeat the stage's.
+    pub(super) fn lines(&self, kind: Kind) -> impl Iterator<Item = (&String, &Curve)> {
+        let all = [&self.languages, &self.validation_loss, &self.validation_p1, &self.weights][kind as usize];
+        all.iter().filter(move |_| kind != Kind::Loss || all.len() > 1)
     }
 
-    /// The stage's loss in bold, over a thin line for each language.
-    pub(super) fn chart(&self, colour: impl Fn(&str) -> &'static str) -> Markup {
-        let losses = self.languages.values().flatten().chain(&self.loss).map(|point| point.1.max(LOWEST_LOSS));
-        let (low, high) = losses.fold((f64::MAX, LOWEST_LOSS), |(low, high), loss| (low.min(loss), high.max(loss)));
-        let ticks = log_ticks(low.min(high), high);
+    /// A thin line for each language; for the training loss, the whole stage's in bold over them.
+    pub(super) fn chart(&self, kind: Kind, colour: impl Fn(&str) -> &'static str) -> Markup {
+        let whole = (kind == Kind::Loss).then_some(&self.loss);
+        let values =
+            self.lines(kind).map(|(_, curve)| curve).chain(whole).flatten().map(|point| point.1.max(LOWEST_LOSS));
+        let (low, high) = values.fold((f64::MAX, LOWEST_LOSS), |(low, high), value| (low.min(value), high.max(value)));
+        let is_loss = matches!(kind, Kind::Loss | Kind::ValidationLoss);
+        let ticks = if is_loss { log_ticks(low.min(high), high) } else { fifths(high) };
+        let (bottom, top) = (ticks[0], ticks[ticks.len() - 1]);
         let plot = Plot { left: 46.0, width: 400.0, top: 10.0, height: 190.0 };
-        let height = |loss: f64| (loss.max(LOWEST_LOSS) / ticks[0]).ln() / (ticks[ticks.len() - 1] / ticks[0]).ln();
+        let height = |value: f64| {
+            if is_loss { (value.max(LOWEST_LOSS) / bottom).ln() / (top / bottom).ln() } else { value / top }
+        };
         let x = |step: f64| plot.x((step - 1.0) / (self.steps.max(2) - 1) as f64);
         let line = |name: &str, curve: &Curve, colour: &str, width: f64| {
             // The last point twice, so that a curve of one point shows as a dot.
@@ -84,17 +144,22 @@ impl StageCurves {
             }
         };
         html! {
-            svg viewBox="0 0 470 228" role="img" aria-label={ "Loss in stage " (self.stage) } {
+            svg viewBox="0 0 470 228" role="img" aria-label={ (kind.title()) " in stage " (self.stage) } {
                 (plot.grid(ticks.iter().map(|&tick| (height(tick), tick.to_string()))))
                 (label(plot.x(0.0), 220.0, "start", "step 1"))
                 @if self.steps > 1 { (label(plot.x(1.0), 220.0, "end", &self.steps.to_string())) }
                 g fill="none" stroke-linejoin="round" stroke-linecap="round" {
-                    @for (name, curve) in self.drawn_languages() { (line(name, curve, colour(name), 1.2)) }
-                    (line("all rows", &self.loss, "currentColor", 2.2))
+                    @for (name, curve) in self.lines(kind) { (line(name, curve, colour(name), 1.2)) }
+                    @if let Some(whole) = whole { (line("all rows", whole, "currentColor", 2.2)) }
                 }
             }
         }
     }
+}
+
+/// From 0 up to a fraction of at least `high`.
+fn fifths(high: f64) -> Vec<f64> {
+    (0..=(5.0 * high).ceil().min(5.0) as u8).map(|n| f64::from(n) / 5.0).collect()
 }
 
 /// Two or more round values that enclose `low..=high`: 1, 2 and 5 of each decade, or only the 1s of a wide range.
@@ -115,7 +180,7 @@ pub(super) mod tests {
         let step = |step: u64| {
             let mut languages = BTreeMap::from([("hi".to_owned(), 2.0 * step as f64)]);
             languages.extend((step == 2).then(|| ("rare".to_owned(), 0.0)));
-            Step { stage: stage.into(), step, loss: step as f64, languages }
+            Step { stage: stage.into(), step, loss: step as f64, languages, validation: [].into(), weights: [].into() }
         };
         (1..=steps).map(step).collect()
     }
@@ -126,7 +191,7 @@ pub(super) mod tests {
         let [long, short] = &stages[..] else { panic!("two stages") };
         assert_eq!((long.steps, long.loss.len()), (10_000, 80));
         assert_eq!((long.loss[0], long.languages["hi"][79]), ((63.0, 63.0), (9938.0, 19876.0)));
-        assert!(long.chart(|_| "red").into_string().len() < 6_000);
+        assert!(long.chart(Kind::Loss, |_| "red").into_string().len() < 6_000);
         assert_eq!(short.loss, [(1.0, 1.0), (2.0, 2.0), (3.0, 3.0)]);
         assert_eq!(short.languages["rare"], [(2.0, 0.0)]);
     }

@@ -1,5 +1,7 @@
 //! Figure 1: each row's mean nDCG@10 on the left, and its P@1 per language on the right.
 
+use std::cmp::Reverse;
+
 use maud::{Markup, html};
 use unicode_segmentation::UnicodeSegmentation;
 
@@ -27,8 +29,13 @@ struct Bar {
 }
 
 impl Bar {
+    /// Of its interval, within what a score can be.
+    fn ends(&self) -> [f64; 2] {
+        [-1.0, 1.0].map(|side| (self.ours.value + side * self.ours.margin.unwrap_or(0.0)).clamp(0.0, 1.0))
+    }
+
     fn top(&self) -> f64 {
-        self.ours.value.max(self.paper.unwrap_or(0.0))
+        self.ends()[1].max(self.paper.unwrap_or(0.0))
     }
 }
 
@@ -50,7 +57,9 @@ impl Report {
         let (_, legend_end) = slot((self.rows.len() + usize::from(quoted)).max(1) - 1);
         let marks: String = left.iter().chain(&right).flat_map(|g| &g.bars).map(|bar| bar.ours.mark).collect();
         let notes = [('*', "* partial mean"), ('†', "† scored on fewer languages")];
-        let notes: Vec<&str> = notes.iter().filter(|note| marks.contains(note.0)).map(|note| note.1).collect();
+        let mut notes: Vec<&str> = notes.iter().filter(|note| marks.contains(note.0)).map(|note| note.1).collect();
+        let has_intervals = left.iter().flat_map(|group| &group.bars).any(|bar| bar.ours.margin.is_some());
+        notes.extend(has_intervals.then_some("vertical lines are 95% intervals"));
         let height = legend_end + if notes.is_empty() { 14.0 } else { 36.0 };
         html! {
             svg xmlns="http://www.w3.org/2000/svg" viewBox={ "0 0 " (WIDTH) " " (height) } role="img"
@@ -90,10 +99,13 @@ impl Report {
         suites.into_iter().map(group).collect()
     }
 
-    /// The languages of the first suite whose P@1 is in the table and that has any.
+    /// The languages of the first suite whose P@1 is in the table, and of own sets the group that has the most.
     fn language_groups(&self) -> Vec<Group<'_>> {
         let has_languages = |column: &Column| column.metric == Metric::P1 && !self.languages(column.suite).is_empty();
-        let Some(column) = self.columns().into_iter().find(has_languages) else { return Vec::new() };
+        let order = |it: &Column| (Suite::named(it.suite).is_none(), Reverse(self.languages(it.suite).len()));
+        let Some(column) = self.columns().into_iter().filter(has_languages).min_by_key(order) else {
+            return Vec::new();
+        };
         let group = |language: &str| {
             let bars = self.bars(|row| row.language_cell(column, language), |_| None);
             Group { name: language.into(), column, bars }
@@ -128,6 +140,10 @@ impl Report {
                     @let value = group.column.show(bar.ours.value);
                     rect x=(x) y=(top) width=(width) height=(short(y(0.0) - top)) fill=(colour(bar.row)) {
                         title { (one_line(&format!("{}, {}: {value}", self.rows[bar.row].name, group.name))) }
+                    }
+                    @if bar.ours.margin.is_some() {
+                        @let (middle, [low, high]) = (short(x + width / 2.0), bar.ends().map(y));
+                        line x1=(middle) x2=(middle) y1=(low) y2=(high) stroke="currentColor" opacity="0.6" {}
                     }
                     @if let Some(paper) = bar.paper { (paper_mark(x, width, y(paper))) }
                     // At the bar's foot where it fits, so that it is not taken for the paper's figure.

@@ -1,6 +1,6 @@
-//! A study's folder: a run for each recipe, the saved scores, and the report.
+//! A study's folder: a run for each recipe and seed, the saved scores, and the report.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -19,18 +19,16 @@ pub(super) const RESULTS: &str = "study.json";
 
 pub(super) struct Folder {
     pub path: PathBuf,
-    /// Held for as long as the study runs.
-    _lock: File,
 }
 
 impl Folder {
-    pub fn claim(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         // Somebody else's file of that name is refused before anything is written beside it.
         let results = path.join(RESULTS);
         results.exists().then(|| read::<Report>(&results)).transpose()?;
-        let lock = output::claim(path, "study", RESULTS)?;
+        output::mark(path, "study", RESULTS)?;
         fs::create_dir_all(path.join(SCORES)).with_context(|| path.display().to_string())?;
-        Ok(Self { path: path.to_owned(), _lock: lock })
+        Ok(Self { path: path.to_owned() })
     }
 
     /// The scores that are saved under these keys, which `score` makes if there are none.

@@ -3,6 +3,7 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chart::colour;
+use super::curves::Kind;
 use super::report::{Cell, Column, Report, Row};
 use crate::data::LANGUAGES;
 use crate::eval::distinct;
@@ -25,11 +26,12 @@ impl Report {
                         h2 { "Results" }
                         (self.results())
                         ul.notes.quiet { @for note in self.notes() { li { (note) } } }
+                        @if !self.comparisons.is_empty() { (self.comparison_table()) }
                         h2 { "Figure 1" }
                         .card.figure { (self.figure()) }
                         (self.results_by_language())
                     }
-                    (self.losses())
+                    (self.curves())
                 }
             }
         };
@@ -93,22 +95,47 @@ impl Report {
         }
     }
 
-    fn losses(&self) -> Markup {
+    fn comparison_table(&self) -> Markup {
+        let lines = self.comparison_lines();
+        let class = |at: usize| (!(2..7).contains(&at)).then_some("name");
+        html! {
+            h2 { "Comparisons" }
+            .card { table {
+                thead { tr { @for (at, text) in lines[0].iter().enumerate() { th class=[class(at)] { (text) } } } }
+                tbody { @for line in &lines[1..] { tr {
+                    @for (at, text) in line.iter().enumerate() { td class=[class(at)] { (text) } }
+                } } }
+            } }
+            p.notes.quiet { (self.comparison_note()) }
+        }
+    }
+
+    /// A section for each kind of chart that some stage has.
+    fn curves(&self) -> Markup {
         let stages = || self.rows.iter().flat_map(|row| row.curves.iter().map(move |stage| (row, stage)));
-        let languages = distinct(stages().flat_map(|(_, stage)| stage.drawn_languages()).map(|(name, _)| name));
+        let languages = distinct(
+            stages()
+                .flat_map(|(_, stage)| Kind::ALL.into_iter().flat_map(|kind| stage.lines(kind)))
+                .map(|(name, _)| name),
+        );
         let colour_of = |name: &str| colour(1 + languages.iter().take_while(|other| other.as_str() != name).count());
         html! {
-            @if stages().next().is_some() {
-                h2 { "Training loss" }
-                p.quiet { "On a logarithmic scale. Long stages show means over windows of steps." }
-                .losses { @for (row, stage) in stages() { figure.card {
-                    figcaption { (row.name) span.quiet { " · " (stage.stage) } }
-                    (stage.chart(colour_of))
-                    ul.legend {
-                        li { (swatch("currentColor")) "all rows" }
-                        @for (name, _) in stage.drawn_languages() { li { (swatch(colour_of(name))) (name) } }
-                    }
-                } } }
+            @for kind in Kind::ALL {
+                @let shown = || stages().filter(|(_, stage)| kind == Kind::Loss || stage.lines(kind).next().is_some());
+                @if shown().next().is_some() {
+                    h2 { (kind.title()) }
+                    p.quiet { (kind.caption()) }
+                    .losses { @for (row, stage) in shown() { figure.card {
+                        figcaption { (row.name) span.quiet {
+                            " · " (stage.stage) @if !row.more_seeds.is_empty() { " · first seed" }
+                        } }
+                        (stage.chart(kind, colour_of))
+                        ul.legend {
+                            @if kind == Kind::Loss { li { (swatch("currentColor")) "all rows" } }
+                            @for (name, _) in stage.lines(kind) { li { (swatch(colour_of(name))) (name) } }
+                        }
+                    } } }
+                }
             }
         }
     }
@@ -127,6 +154,7 @@ fn value(column: Column, cell: Option<Cell>) -> Markup {
         @if let Some(cell) = cell {
             (column.show(cell.value))
             @if !cell.mark.is_empty() { span.mark { (cell.mark) } }
+            @if let Some(margin) = cell.margin { span.margin { "±" (column.show(margin)) } }
         } @else { span.quiet { "–" } }
     }
 }
@@ -167,6 +195,28 @@ mod tests {
         for output in [report.html(), report.svg()] {
             assert!(output.contains("&lt;x&gt;&quot;&amp;हिboth"));
             assert!(!output.contains("<x>") && !output.contains("\"&हि"));
+        }
+    }
+
+    #[test]
+    fn validation_and_weights_are_drawn_only_for_the_stages_that_log_them() {
+        let line = |step: u32, rest: &str| {
+            let line = format!(r#"{{"stage": "mixed", "step": {step}, "loss": 1, "languages": {{}}{rest}}}"#);
+            serde_json::from_str(&line).unwrap()
+        };
+        let logged = r#", "weights": {"en": 0.1, "ml": 0.9}, "validation": {"ml": {"loss": 2, "p@1": 0.25}}"#;
+        let mut report = report();
+        report.rows[0].curves = StageCurves::from_log(&log("first", 3));
+        assert!(!report.html().contains("Validation") && !report.html().contains("Sampling"));
+        report.rows[1].curves = StageCurves::from_log(&[line(1, ""), line(2, logged)]);
+        let page = report.html();
+        let section = |title: &str| page.split("<h2>").find(|part| part.starts_with(title)).unwrap();
+        // The plot runs from y = 200 up to 10, and the last step is at x = 446.
+        for (title, lines, point) in
+            [("Validation loss", 1, "446,200"), ("Validation P@1", 1, "446,81.3"), ("Sampling", 2, "446,29")]
+        {
+            assert_eq!(section(title).matches("<polyline").count(), lines);
+            assert!(section(title).contains(&format!("{point}\"")), "{}", section(title));
         }
     }
 

@@ -4,20 +4,23 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::compare::{Comparison, Interval};
 use super::curves::StageCurves;
 use crate::eval::table::{align, one_line};
-use crate::eval::{Mean, Metric, Suite, SuiteScores, distinct, list};
+use crate::eval::{Mean, Metric, Metrics, Suite, SuiteScores, distinct, list};
 
 /// Displays as the terminal's table. `html` and `svg` give the page and its figure.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub title: String,
     /// A sentence on what the rows share, such as the base model and the seed.
     pub description: String,
     pub rows: Vec<Row>,
+    #[serde(default)]
+    pub comparisons: Vec<Comparison>,
 }
 
-/// A training strategy, or a model scored as it is.
+/// A training strategy with the run of its first seed, or a model scored as it is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
     pub name: String,
@@ -28,6 +31,12 @@ pub struct Row {
     pub curves: Vec<StageCurves>,
     /// The hash of its run's log.
     pub log: Option<u64>,
+    /// The runs of its other seeds, each under its folder's name.
+    #[serde(default)]
+    pub more_seeds: Vec<Row>,
+    /// Over all its seeds.
+    #[serde(default)]
+    pub intervals: Vec<Interval>,
 }
 
 /// A row of the paper's table, as fractions.
@@ -66,17 +75,30 @@ impl Column<'_> {
 #[derive(Clone, Copy)]
 pub(super) struct Cell {
     pub value: f64,
+    /// Half of its interval.
+    pub margin: Option<f64>,
     pub mark: &'static str,
 }
 
-impl Cell {
-    fn new(mean: Mean, metric: Metric, fewer_languages: bool) -> Self {
-        let mark = ["", "*", "†", "*†"][usize::from(mean.partial) + 2 * usize::from(fewer_languages)];
-        Self { value: mean.metrics[metric], mark }
-    }
-}
-
 impl Row {
+    /// Its own run, and those of its other seeds.
+    pub(super) fn runs(&self) -> impl Iterator<Item = &Row> {
+        [self].into_iter().chain(&self.more_seeds)
+    }
+
+    /// The mean over its seeds, of the whole suite or of one language.
+    fn cell(&self, Column { suite, metric }: Column, language: Option<&str>, fewer_languages: bool) -> Option<Cell> {
+        let of_run =
+            |run: &Row| language.map_or(run.suite(suite)?.mean(), |code| run.suite(suite)?.language_mean(code));
+        let means: Vec<Mean> = self.runs().map(of_run).collect::<Option<_>>()?;
+        let is_ours = |it: &&Interval| it.suite == suite && it.metric == metric && it.language.as_deref() == language;
+        Some(Cell {
+            value: Metrics::mean(means.iter().map(|mean| mean.metrics))?[metric],
+            margin: self.intervals.iter().find(is_ours).and_then(|it| Some(it.estimate.overall?.margin)),
+            mark: ["", "*", "†", "*†"][usize::from(means[0].partial) + 2 * usize::from(fewer_languages)],
+        })
+    }
+
     pub(super) fn suite(&self, name: &str) -> Option<&SuiteScores> {
         self.suites.iter().find(|suite| suite.name == name)
     }
@@ -92,7 +114,7 @@ impl Row {
     }
 
     pub(super) fn language_cell(&self, column: Column, language: &str) -> Option<Cell> {
-        Some(Cell::new(self.suite(column.suite)?.language_mean(language)?, column.metric, false))
+        self.cell(column, Some(language), false)
     }
 }
 
@@ -125,8 +147,7 @@ impl Report {
     }
 
     pub(super) fn cell(&self, row: &Row, column: Column) -> Option<Cell> {
-        let suite = row.suite(column.suite)?;
-        Some(Cell::new(suite.mean()?, column.metric, self.has_fewer_languages(suite)))
+        row.cell(column, None, self.has_fewer_languages(row.suite(column.suite)?))
     }
 
     fn has_fewer_languages(&self, suite: &SuiteScores) -> bool {
@@ -140,6 +161,13 @@ impl Report {
     /// What the marks in the table mean.
     pub(super) fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
+        if self.rows.iter().flat_map(|row| &row.intervals).any(|it| it.estimate.overall.is_some()) {
+            let alone = self.rows.iter().filter(|row| row.log.is_some() && row.more_seeds.is_empty());
+            notes.push(match list(alone.map(|row| &row.name)) {
+                names if names.is_empty() => "± gives a 95% interval over queries and seeds.".into(),
+                names => format!("± gives a 95% interval. With one seed, it covers the queries only: {names}."),
+            });
+        }
         if self.columns().into_iter().any(|column| self.quotes_paper(column)) {
             notes.push(PAPER_NOTE.to_owned());
         }
@@ -164,7 +192,10 @@ impl fmt::Display for Report {
         lines.extend(self.rows.iter().map(|row| vec![row.name.clone()]));
         for column in self.columns() {
             let quoted = self.quotes_paper(column);
-            let ours = |cell: Cell| format!("{}{}", cell.mark, column.show(cell.value));
+            let margin = |cell: Cell| cell.margin.map_or(String::new(), |margin| format!(" ±{}", column.show(margin)));
+            let margins = self.rows.iter().filter_map(|row| self.cell(row, column)).map(margin);
+            let width = margins.map(|text| text.chars().count()).max().unwrap_or(0);
+            let ours = |cell: Cell| format!("{}{}{:width$}", cell.mark, column.show(cell.value), margin(cell));
             let beside = |ours: String, paper: String| if quoted { format!("{ours} {paper:>7}") } else { ours };
             lines[0].push(column.title().into());
             lines[1].push(beside(column.heading(), "(paper)".into()));
@@ -178,7 +209,11 @@ impl fmt::Display for Report {
         let stages = ["", "stages"].into_iter().chain(self.rows.iter().map(|row| row.stages.as_str()));
         lines.iter_mut().zip(stages).for_each(|(line, stages)| line.push(stages.into()));
         f.write_str(&align(&lines, numbers))?;
-        [&self.description].into_iter().chain(&self.notes()).try_for_each(|note| writeln!(f, "{}", one_line(note)))
+        [&self.description].into_iter().chain(&self.notes()).try_for_each(|note| writeln!(f, "{}", one_line(note)))?;
+        if self.comparisons.is_empty() {
+            return Ok(());
+        }
+        writeln!(f, "\n{}{}", align(&self.comparison_lines(), 2..7), self.comparison_note())
     }
 }
 
@@ -204,7 +239,7 @@ pub(super) mod tests {
         };
         let suites = vec![passages(vec![scores("Q", "mr", &[0.125])])];
         let one = Row { name: "one".into(), stages: "Marathi".into(), suites, ..Row::default() };
-        Report { title: "A study".into(), description: "One seed.".into(), rows: vec![both, one] }
+        Report { title: "A study".into(), description: "One seed.".into(), rows: vec![both, one], ..Report::default() }
     }
 
     #[test]

@@ -66,7 +66,7 @@ impl Report {
                 |row: &Row| if is_study(folder) { folder.join(&row.name) } else { folder.components().collect() };
             rows.extend(report.rows.into_iter().map(|row| Row { name: path(&row).display().to_string(), ..row }));
         }
-        Ok(Self { title: "Training runs".into(), description, rows })
+        Ok(Self { title: "Training runs".into(), description, rows, comparisons: Vec::new() })
     }
 
     fn of_folder(folder: &Path) -> Result<Self> {
@@ -81,9 +81,13 @@ impl Report {
         // The log holds each step's time, so it tells the run that was scored from any other in its place.
         let study: Option<Self> = is_study(&study).then(|| folder::read(&study.join(RESULTS))).transpose()?;
         let own_name = folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let scored = study.into_iter().flat_map(|study| study.rows).find(|it| it.log == row.log && it.name == own_name);
+        let mut runs = study.iter().flat_map(|study| &study.rows).flat_map(Row::runs);
+        let mut scored = runs.find(|it| it.log == row.log && it.name == own_name).cloned().unwrap_or(row);
+        if !std::mem::take(&mut scored.more_seeds).is_empty() {
+            scored.intervals.clear();
+        }
         let description = format!("Trained from {}, with seed {}.", run.manifest.base.name, run.manifest.seed);
-        Ok(Self { title: name, description, rows: vec![Row { name: own_name, ..scored.unwrap_or(row) }] })
+        Ok(Self { title: name, description, rows: vec![Row { name: own_name, ..scored }], comparisons: Vec::new() })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod batch;
 mod count;
+mod findings;
 mod held;
 mod interrupt;
 mod meter;
@@ -38,7 +39,7 @@ pub struct Job {
     model: Pretrained,
     parent: Option<Run>,
     tokenizer: Tokenizer,
-    manifest: Manifest,
+    pub manifest: Manifest,
     /// The stages to train, as indices.
     stages: Range<usize>,
     /// The sources of each stage up to the last of those.

@@ -1,5 +1,6 @@
 //! Tests of the whole program, in one binary to keep linking quick.
 
+mod checkup;
 mod data_files;
 mod data_rows;
 mod data_support;
@@ -17,6 +18,7 @@ mod precision;
 mod released;
 mod resume;
 mod safeguards;
+mod seeds;
 mod shell;
 mod study;
 mod train;

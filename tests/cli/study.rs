@@ -47,10 +47,13 @@ fn eval(world: &World, arguments: &str, metric: &str) -> f64 {
     sets.iter().map(|set| set[metric].as_f64().unwrap()).sum::<f64>() / sets.len() as f64
 }
 
-/// The words of the table's line that starts with `start`, after it.
+/// The words of the table's line that starts with `start`, after it and without the intervals.
 fn words<'a>(table: &'a str, start: &str) -> Vec<&'a str> {
     let rest = table.lines().find_map(|line| line.strip_prefix(start)?.strip_prefix(' '));
-    rest.unwrap_or_else(|| panic!("no {start} in {table}")).split_whitespace().collect()
+    rest.unwrap_or_else(|| panic!("no {start} in {table}"))
+        .split_whitespace()
+        .filter(|word| !word.starts_with('±'))
+        .collect()
 }
 
 fn number(word: &str) -> f64 {
@@ -145,7 +148,6 @@ fn what_would_stop_a_later_row_is_found_before_the_first_step() {
     refused("--reference nobody/nothing", "row reference");
     world.hub.fail("NanoTouche2020", 1, Fault::Status(403));
     refused("--seed 1", "NanoTouche2020");
-    fs::remove_dir_all(world.path("study/a5")).unwrap();
     world.write("study/a5/notes.txt", "mine");
     refused("--seed 1", "is not a run");
     world.fails("experiment paper --out served", "served has files in it, and is not a study");

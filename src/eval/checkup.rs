@@ -1,0 +1,172 @@
+//! A check-up of training rows: how a model's tokenizer and length limit treat them, and what they repeat or leak.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::Result;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::scores::SetName;
+use super::search::BLOCK;
+use crate::data::{Loaded, Task, hash, link_of_id};
+use crate::model::{Role, Tokenizer};
+
+/// Findings start at these shares of the rows, and at this many tokens for a word.
+const MANY_ANSWERS_CUT: f64 = 0.1;
+const MANY_PASSAGES_CUT: f64 = 0.5;
+const MANY_DUPLICATES: f64 = 0.05;
+const MANY_TOKENS_PER_WORD: f64 = 5.0;
+
+/// Of one source.
+#[derive(Debug, Serialize)]
+pub struct Checkup {
+    #[serde(skip)]
+    rows: usize,
+    /// Rows with the query and the positive of an earlier one.
+    pub duplicates: usize,
+    /// Rows that share anything with any evaluation set.
+    pub overlapping: usize,
+    /// For each evaluation set that it shares anything with.
+    pub overlaps: Vec<Overlap>,
+    #[serde(flatten)]
+    pub fit: Option<Fit>,
+}
+
+/// Counts of training rows.
+#[derive(Debug, Serialize)]
+pub struct Overlap {
+    pub set: String,
+    /// With a question of the set: by its text, or by an id that no unrelated file would use.
+    pub questions: usize,
+    /// With a positive that answers a question of the set.
+    pub passages: usize,
+}
+
+/// How the positives fit a model.
+#[derive(Debug, Serialize)]
+pub struct Fit {
+    pub max_tokens: usize,
+    /// The rows that were measured, which may be a sample.
+    pub measured: usize,
+    /// Over distinct passages, uncut. Words are what white space parts.
+    pub tokens_per_word: f64,
+    /// The share of the rows whose positive is longer than the limit.
+    pub passages_cut: f64,
+    /// The rows whose positive holds their answer, and the share of those in which no whole answer is left.
+    pub with_answer: usize,
+    pub answers_cut: Option<f64>,
+}
+
+/// What the rows are compared with: hashes of a set's questions and their ids, and of the passages that answer them.
+pub struct Tested {
+    name: SetName,
+    questions: HashSet<u64>,
+    passages: HashSet<u64>,
+}
+
+impl Tested {
+    pub fn of(task: &Task) -> Result<Self> {
+        let grades = task.judgements.values().flatten();
+        let relevant: HashSet<&String> = grades.filter(|(_, grade)| **grade > 0).map(|(id, _)| id).collect();
+        let mut passages = HashSet::new();
+        task.corpus.blocks(BLOCK, |items| {
+            passages.extend(items.iter().filter(|item| relevant.contains(&item.id)).map(|item| hash(&item.text)));
+            Ok(())
+        })?;
+        let questions = task.queries.iter().flat_map(|query| [Some(hash(&query.text)), link_of_id(&query.id)]);
+        Ok(Self { name: SetName::of(task), questions: questions.flatten().collect(), passages })
+    }
+}
+
+impl Checkup {
+    /// `measure` is a tokenizer, and the most distinct passages to give it. All else is counted on every row.
+    pub fn of(source: &Loaded, sets: &[&Tested], measure: Option<(&Tokenizer, usize)>) -> Result<Self> {
+        let hashes: Vec<[u64; 2]> =
+            source.rows.par_iter().map(|row| [hash(&row.query), hash(&row.positive.text)]).collect();
+        // Most rows share nothing, and need not meet each of a suite's many sets.
+        let questions: HashSet<&u64> = sets.iter().flat_map(|set| &set.questions).collect();
+        let passages: HashSet<&u64> = sets.iter().flat_map(|set| &set.passages).collect();
+        let keys = hashes
+            .iter()
+            .zip(&source.details)
+            .map(|(&[query, positive], row)| ([query, row.link.unwrap_or(query)], positive));
+        let shared =
+            Vec::from_iter(keys.filter(|(asks, positive)| {
+                asks.iter().any(|key| questions.contains(key)) || passages.contains(positive)
+            }));
+        let overlap = |set: &&Tested| Overlap {
+            set: set.name.to_string(),
+            questions: shared.iter().filter(|(asks, _)| asks.iter().any(|key| set.questions.contains(key))).count(),
+            passages: shared.iter().filter(|(_, positive)| set.passages.contains(positive)).count(),
+        };
+        Ok(Self {
+            rows: hashes.len(),
+            duplicates: hashes.len() - hashes.iter().collect::<HashSet<_>>().len(),
+            overlapping: shared.len(),
+            overlaps: sets.iter().map(overlap).filter(|overlap| overlap.questions + overlap.passages > 0).collect(),
+            fit: measure.map(|(tokenizer, most)| Fit::of(source, &hashes, tokenizer, most)).transpose()?,
+        })
+    }
+
+    /// A sentence for each thing that is likely to harm a run or flatter its scores.
+    pub fn findings(&self) -> Vec<String> {
+        let (mut findings, rows) = (Vec::new(), self.rows);
+        if let Some(Fit { max_tokens, measured, tokens_per_word, passages_cut, answers_cut, .. }) = self.fit {
+            let sample = if measured < rows { format!(", judging by {measured} rows") } else { String::new() };
+            let cut = |what: &str, share: f64| {
+                let percent = 100.0 * share;
+                format!("the limit of {max_tokens} tokens {what} {percent:.0}% of the rows{sample}; see --max-tokens")
+            };
+            match answers_cut {
+                Some(share) if share >= MANY_ANSWERS_CUT => findings.push(cut("cuts off the answer in", share)),
+                None if passages_cut >= MANY_PASSAGES_CUT => findings.push(cut("cuts the passage in", passages_cut)),
+                _ => {}
+            }
+            if tokens_per_word >= MANY_TOKENS_PER_WORD {
+                findings.push(format!("a word takes {tokens_per_word:.1} tokens{sample}"));
+            }
+        }
+        if self.duplicates as f64 >= MANY_DUPLICATES * rows as f64 {
+            findings.push(format!("{} of the {rows} rows repeat an earlier one", self.duplicates));
+        }
+        findings.extend(self.overlaps.iter().map(|Overlap { set, questions, passages }| {
+            format!("of the {rows} rows, {questions} share their question with {set}, and {passages} their passage")
+        }));
+        findings
+    }
+}
+
+impl Fit {
+    /// Measures the passages with the lowest hashes, which are a uniform sample, and all their rows.
+    fn of(source: &Loaded, hashes: &[[u64; 2]], tokenizer: &Tokenizer, most: usize) -> Result<Self> {
+        let mut rows_of = BTreeMap::<u64, Vec<usize>>::new();
+        for (row, &[_, positive]) in hashes.iter().enumerate() {
+            rows_of.entry(positive).or_default().push(row);
+            if rows_of.len() > most {
+                rows_of.pop_last();
+            }
+        }
+        let measure = |(_, rows): (_, Vec<usize>)| {
+            let text = &source.rows[rows[0]].positive.text;
+            Ok((tokenizer.extent(text, Role::Document)?, text.split_whitespace().count(), rows))
+        };
+        let [mut tokens, mut words, mut measured, mut cut, mut with_answer, mut answers_cut] = [0; 6];
+        for (extent, length, rows) in rows_of.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
+            (tokens, words, measured) = (tokens + extent.tokens, words + length, measured + rows.len());
+            cut += extent.cut_at.map_or(0, |_| rows.len());
+            for end in rows.iter().filter_map(|&row| source.details[row].answer_end) {
+                with_answer += 1;
+                answers_cut += usize::from(extent.cut_at.is_some_and(|at| at < end));
+            }
+        }
+        let ratio = |part: usize, whole: usize| part as f64 / whole as f64;
+        Ok(Self {
+            max_tokens: tokenizer.max_tokens(),
+            measured,
+            tokens_per_word: ratio(tokens, words),
+            passages_cut: ratio(cut, measured),
+            with_answer,
+            answers_cut: (with_answer > 0).then(|| ratio(answers_cut, with_answer)),
+        })
+    }
+}
