@@ -1,9 +1,11 @@
 //! What the check-up finds in a job's rows, from a sample small enough not to delay its first step.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 
 use super::Job;
-use crate::eval::{Checkup, Tested, distinct};
+use crate::eval::{Checkup, Tested};
 
 /// The passages to tokenize: in all, and at least for each source.
 const SAMPLE: usize = 256;
@@ -17,8 +19,11 @@ impl Job {
         let sources = Vec::from_iter(self.data[self.stages.clone()].iter().flatten());
         for source in &sources {
             let checkup = Checkup::of(source, &sets, Some((&self.tokenizer, FEWEST.max(SAMPLE / sources.len()))))?;
-            findings.extend(checkup.findings().iter().map(|finding| format!("{}: {finding}", source.label)));
+            findings.extend(checkup.findings().into_iter().map(|finding| (&source.label, finding)));
         }
-        Ok(distinct(&findings).into_iter().cloned().collect())
+        // Stages and sources of one language would say the same again, in other figures.
+        let mut said = HashSet::new();
+        findings.retain(|(label, finding)| said.insert((*label, finding.replace(|c: char| c.is_ascii_digit(), ""))));
+        Ok(findings.iter().map(|(label, finding)| format!("{label}: {finding}")).collect())
     }
 }
