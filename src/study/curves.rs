@@ -136,6 +136,7 @@ impl StageCurves {
         let x = |step: f64| plot.x((step - 1.0) / (self.steps.max(2) - 1) as f64);
         let line = |name: &str, curve: &Curve, colour: &str, width: f64| {
             // The last point twice, so that a curve of one point shows as a dot.
+            let width = if curve.len() == 1 { 6.0 } else { width };
             let points = curve.iter().chain(curve.last()).map(|p| format!("{},{}", x(p.0), plot.y(height(p.1))));
             html! {
                 polyline points=(points.collect::<Vec<_>>().join(" ")) stroke=(colour) stroke-width=(width) {
