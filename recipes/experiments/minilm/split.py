@@ -50,7 +50,12 @@ def read_indicquest(folder: Path) -> dict[str, list[Row]]:
             groups = [groups[a] if group == groups[b] else group for group in groups]
     return {
         code: [
-            {"id": digest(f"IndicQuest {n}"), "title": str(group), "question": row["Question"], "context": row["Answer"]}
+            {
+                "id": digest(f"IndicQuest {n}"),
+                "title": str(group),
+                "question": row["Question"],
+                "context": row["Answer"],
+            }
             for n, (group, row) in enumerate(zip(groups, rows, strict=True))
         ]
         for code, rows in tables.items()
