@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from fixture_models import Json, write_json
-from make_fixtures import ATTENTIONS, BATCHES, COLUMNS, ENCODERS, ROOT, SCALE, STARTS, Subject, error, gradients
+from make_fixtures import ATTENTIONS, COLUMNS, ENCODERS, ROOT, SCALE, STARTS, Subject, error, gradients
 from safetensors.torch import save_file
 from sentence_transformers import util
 from sentence_transformers.sentence_transformer import losses

@@ -79,10 +79,7 @@ impl Recipe {
         let mut recipe = Self::parse(name, &text)?;
         let sources = recipe.stages.iter_mut().flat_map(|stage| &mut stage.data).chain(&mut recipe.eval);
         for path in sources.map(|source| &mut source.path).chain([&mut recipe.model]) {
-            let beside = Path::new(name).with_file_name(&path);
-            if !path.is_empty() && beside.exists() {
-                *path = beside.display().to_string();
-            }
+            *path = beside(name.as_ref(), path, Path::exists);
         }
         Ok(recipe)
     }
@@ -216,6 +213,12 @@ impl Recipe {
         }
         Ok(())
     }
+}
+
+/// A path written in `file`: what is beside the file if that `fits`, and else the path as it is.
+pub fn beside(file: &Path, path: &str, fits: fn(&Path) -> bool) -> String {
+    let beside = file.with_file_name(path);
+    if !path.is_empty() && fits(&beside) { beside.display().to_string() } else { path.into() }
 }
 
 /// `FILE:LINE` for a byte of a TOML file's text.

@@ -1,6 +1,6 @@
 //! The log again, as a TensorBoard event file: protobuf `Event`s in TFRecord frames.
 //!
-//! Each job replaces the file with one made from the log, so a step that is trained twice still shows once.
+//! Each job empties the earlier files and makes its own from the log, so a step that is trained twice still shows once.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -24,12 +24,13 @@ impl Board {
     /// Starts the run's event file afresh, with the lines that its log has so far.
     pub fn start(run: &Path, log: &[u8]) -> Result<Self> {
         let (folder, now) = (run.join(FOLDER), now());
-        // A TensorBoard that is watching notices only a new name, which must sort after the old.
+        // A TensorBoard that is watching notices only a new name, which must sort after the old. Its Python
+        // loader never moves on from a file that has been deleted.
         let path = folder.join(format!("events.out.tfevents.{now:.6}{ENDING}"));
         let create = || {
             fs::create_dir_all(&folder)?;
             let ours = folder.read_dir()?.flatten().filter(|old| old.file_name().to_string_lossy().ends_with(ENDING));
-            ours.map(|old| old.path()).try_for_each(fs::remove_file)?;
+            ours.map(|old| old.path()).try_for_each(|old| fs::write(old, []))?;
             // A `SessionLog` with the status START makes it forget the old file's steps.
             let opening = [field(3, b"brain.Event:2"), field(7, &[1 << 3, 1])];
             let mut file = File::create(&path)?;

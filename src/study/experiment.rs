@@ -148,10 +148,7 @@ impl Experiment {
     }
 
     fn resolve(path: &Path, file: File) -> Result<Self> {
-        let beside = |name: String, fits: fn(&Path) -> bool| match path.with_file_name(&name) {
-            beside if fits(&beside) => beside.display().to_string(),
-            _ => name,
-        };
+        let beside = |name: String, fits| crate::recipe::beside(path, &name, fits);
         let mut entries: Vec<Entry> = Vec::new();
         for FileRow { name, recipe, model, languages, paper } in file.row {
             // The name is a folder's, also where letter case makes no difference.

@@ -149,8 +149,11 @@ fn p21_a_full_disk_leaves_the_last_checkpoint_whole() {
     command.args(["-c", &script, PROGRAM]).current_dir(&world.folder).stderr(Stdio::piped());
     let stderr = Job(command.spawn().unwrap()).after(&world, done).stop(SIGTERM);
     assert!(stderr.contains("fix: make room") && !stderr.contains("which is saved"), "{stderr}");
-    let after = world.files("run");
-    assert!(after.len() == before.len() && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]);
+    let (after, is_kept) = (world.files("run"), |name: &&String| !name.contains("tfevents"));
+    assert!(
+        after.keys().filter(is_kept).eq(before.keys().filter(is_kept))
+            && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]
+    );
 }
 
 #[test]

@@ -117,3 +117,13 @@ fn an_impossible_request_is_refused_before_anything_is_written() {
     }
     assert!(!world.path("run").exists());
 }
+
+#[test]
+fn the_encoder_recipe_trains_with_its_prompts_and_keeps_the_best() {
+    let world = World::with_model("bert");
+    let flags = "--model model --data en=en.jsonl --data hi=hi.jsonl --holdout 0.25 --max-tokens 16 --batch 9";
+    let (scores, stderr) = world.succeeds(&format!("--device cpu --recipe e5 {flags} --out run"));
+    assert!(stderr.matches("kept the adapter").count() == 2 && scores.contains("not a clean test"), "{stderr}");
+    let reading = &world.read_json("run/run.json")["reading"];
+    assert!(reading["query_prompt"] == "query: " && reading["document_prompt"] == "passage: ");
+}
