@@ -34,6 +34,9 @@ pub use plan::Plan;
 pub use step::{Outcome, Trainer, rate};
 use validation::Validation;
 
+/// Among so few passages, even a random ranking has the answer in its top ten.
+const FEW_PASSAGES: usize = 10;
+
 /// A recipe with everything downloaded, read and checked.
 pub struct Job {
     model: Pretrained,
@@ -105,6 +108,12 @@ impl Job {
         let mut sets = Sets::open("set", &recipe.eval)?;
         for task in data.iter().flatten().filter_map(|source| source.held_out.clone()) {
             if !sets.tasks.iter().any(|known| known.judgements == task.judgements && known.language == task.language) {
+                if let few @ ..=FEW_PASSAGES = task.corpus.len() {
+                    eprintln!(
+                        "warning: {} is scored among very few held-out passages ({few}), so even chance does well",
+                        task.name
+                    );
+                }
                 sets.tasks.push(data::Task { name: format!("{} (held out)", task.name), ..task });
             }
         }

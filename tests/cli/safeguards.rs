@@ -88,3 +88,10 @@ fn judgements_score_the_same_however_they_were_saved() {
         assert!((ndcg - 1.0 / 3f64.log2()).abs() < 1e-6, "{name}");
     }
 }
+
+#[test]
+fn a_score_among_a_handful_of_held_out_passages_has_a_warning() {
+    let world = World::with_model("mistral");
+    let train = "--device cpu --model model --data en.jsonl --max-tokens 8 --steps 1 --holdout 0.1";
+    assert!(world.succeeds(train).1.contains("en is scored among very few held-out passages"));
+}
