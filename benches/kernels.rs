@@ -12,8 +12,8 @@ use clap::Parser;
 use common::{Shape, config, defaults};
 use half::bf16;
 use kern_train::backend::{
-    Arena, Attention, Choice, Device, Direction, Epilogue, IntegerTerm, Loss, Matrix, Norm, Number, Parameters,
-    Product, Quantised, Rope, Term, Update, spans,
+    ActivationGradient, Arena, Attention, Choice, Device, Direction, Epilogue, IntegerTerm, Loss, Matrix, Norm, Number,
+    Parameters, Product, Quantised, Rope, Term, Update, spans,
 };
 use kern_train::model::Config;
 use rand::{RngExt, SeedableRng};
@@ -152,7 +152,11 @@ impl Bench {
         self.product("qkv + LoRA, RoPE", Forward, &qkv, wide, &[hidden, LORA], Epilogue::Rope(&rope))?;
         self.product("gate and up, activation", Forward, &activated, fanned, &[hidden], activate)?;
         self.product("down + out, residual", Forward, &y, hidden, &[inner, query], Epilogue::Add(&x))?;
-        self.product("backward down, activation", Backward, &d_gate_up, inner, &[hidden], activate_backward)?;
+        if self.args.int8 {
+            self.product("backward down", Backward, &activated, inner, &[hidden], Epilogue::Store)?;
+        } else {
+            self.product("backward down, activation", Backward, &d_gate_up, inner, &[hidden], activate_backward)?;
+        }
         self.product("backward out", Backward, &d_attended, query, &[hidden], Epilogue::Store)?;
         self.product("backward gate, up, qkv + LoRA", Backward, &y, hidden, &[fanned, wide, LORA], Epilogue::Store)?;
         self.product("LoRA's a", Forward, &narrow, LORA, &[hidden], Epilogue::Scale(2.0))?;
@@ -179,11 +183,18 @@ impl Bench {
         self.time("norm", 0, (4 + copied) * x.count(), || device.normalise(&y, copy, &x, &norm))?;
         let backward = || device.normalise_backward(&y, copy, &d_y, &x, Some(&residual), &norm);
         self.time("backward norm", 0, (8 + copied) * x.count(), backward)?;
-        for x in [&attended, &activated, &d_gate_up].into_iter().filter(|_| self.args.int8) {
+        if !self.args.int8 {
+            return Ok(());
+        }
+        for x in [&attended, &activated] {
             let to = self.quantised(x)?;
             self.time(&format!("quantise {}", x.cols()), 0, 3 * x.count(), || device.quantise(&to, x))?;
         }
-        Ok(())
+        let (to, activation) = (self.quantised(&d_gate_up)?, config.activation);
+        let of =
+            ActivationGradient { activation, input: &gate_up, d_output: &activated, d_input: &d_gate_up, keep: false };
+        let bytes = 2 * activated.count() + 3 * gate_up.count();
+        self.time("backward activation, quantise", 0, bytes, || device.quantise_gradient(&to, &of))
     }
 
     fn loss_and_optimiser(&self, config: &Config, batch: usize) -> Result<()> {

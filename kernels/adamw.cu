@@ -39,16 +39,17 @@ KERNEL(THREADS) adamw(AdamW a) {
   const float norm = sqrtf(sum_block<THREADS>(sum)), shrink = fminf(1.f, a.clip / (norm + 1e-6f));
   if (blockIdx.x == 0 && threadIdx.x == 0) *a.norm = norm;
   for_each_value(a, [&](int64_t i) {
-    const float gradient = a.gradients[i] * shrink;
-    a.gradients[i] = 0;
-    if (!a.live[i] || !isfinite(norm)) return;
-    const float mean = a.means[i] + a.mean_rate * (gradient - a.means[i]);
-    const float square = a.squares[i] + a.square_rate * (gradient * gradient - a.squares[i]);
-    const float step = mean * a.mean_correction / (sqrtf(square * a.square_correction) + a.epsilon);
-    const float value = a.values[i] - a.rate * (step + a.decay * a.values[i]);
-    a.means[i] = mean;
-    a.squares[i] = square;
+    // Everything is read before anything is written, so that the loads overlap.
+    const float gradient = a.gradients[i] * shrink, old_mean = a.means[i], old_square = a.squares[i], old = a.values[i];
+    const bool moves = a.live[i] && isfinite(norm);
+    const float mean = old_mean + a.mean_rate * (gradient - old_mean);
+    const float square = old_square + a.square_rate * (gradient * gradient - old_square);
+    const float step = __fdividef(mean * a.mean_correction, sqrtf(square * a.square_correction) + a.epsilon);
+    const float value = moves ? old - a.rate * (step + a.decay * old) : old;
+    a.means[i] = moves ? mean : old_mean;
+    a.squares[i] = moves ? square : old_square;
     a.values[i] = value;
     a.rounded[i] = __float2bfloat16(value);
+    a.gradients[i] = 0;
   });
 }

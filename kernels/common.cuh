@@ -120,11 +120,12 @@ struct Rope {
   DEVICE const float* angles(int row, int col) const { return table.at(positions[row], col & (table.cols - 1)); }
 };
 
-// Turns four pairs; `sign` is 1 forward and -1 backward.
-DEVICE void rotate(Eight& v, const Eight& angles, float sign) {
-  UNROLL for (int i = 0; i < 8; i += 2) {
-    const float x = v[i], y = v[i + 1], cos = angles[i], sin = sign * angles[i + 1];
-    v[i] = x * cos - y * sin;
-    v[i + 1] = y * cos + x * sin;
-  }
+DEVICE void turn(float& x, float& y, float cos, float sin) {
+  const float old_x = x;
+  x = x * cos - y * sin;
+  y = y * cos + old_x * sin;
+}
+
+DEVICE void rotate(Eight& v, const Eight& angles) {
+  UNROLL for (int i = 0; i < 8; i += 2) turn(v[i], v[i + 1], angles[i], angles[i + 1]);
 }

@@ -40,7 +40,7 @@ KERNEL(THREADS) contrastive_loss_units(Loss loss) {
 }
 
 // Grid: query tiles. Adds to losses and writes log_sums.
-KERNEL(THREADS) contrastive_loss(Loss loss) {
+KERNEL(THREADS, 1) contrastive_loss(Loss loss) {
   follow_earlier_kernel();
   const int top = blockIdx.x * SIDE;
   float peak[4] = {-1e30f, -1e30f, -1e30f, -1e30f}, total[4] = {}, positive[4] = {};
@@ -98,6 +98,7 @@ KERNEL(THREADS) contrastive_loss_backward(Loss loss) {
       const float unit = loss.units[(owns_queries ? 0 : loss.queries.rows) + min(top + Patch::row(i), own.rows - 1)];
       along[i] = sum_lanes(along[i], 16) * unit * unit;
     }
+    __syncthreads();
     const View<const float> weights{d_dots, SIDE, SIDE, SIDE};
     const View<const float> others = other.part(first, other.rows - first, 0, other.cols);
     for (int left = 0; left < own.cols; left += SIDE) {

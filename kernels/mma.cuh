@@ -13,10 +13,15 @@ DEVICE uint32_t dynamic_shared() {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until at most PENDING groups of copies are unfinished, in every thread of the block.
+// Waits until at most PENDING groups of this thread's copies are unfinished.
+template <int PENDING>
+DEVICE void await_own_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 template <int PENDING>
 DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  await_own_copies<PENDING>();
   __syncthreads();
 }
 
@@ -25,32 +30,36 @@ struct Fragment {
   uint32_t r[4];
 };
 
-// ROWS x COLS of bf16 in shared memory. Its 16-byte pieces are permuted within each row, so that the eight rows
-// which ldmatrix reads together fall in different banks.
+// ROWS x COLS of bf16 in shared memory, in panels of 64 columns. The 16-byte pieces of a panel's row are permuted, so
+// that the eight rows which ldmatrix reads together fall in different banks. This is the layout that wgmma reads too.
 template <int ROWS, int COLS>
 struct Tile {
   static constexpr int BYTES = ROWS * COLS * 2, PIECES = COLS / 8;
+  static constexpr int ROW_BYTES = PIECES == 4 ? 64 : 128, PANEL_BYTES = ROWS * ROW_BYTES;
   static_assert(PIECES == 4 || PIECES % 8 == 0);
   uint32_t base;
 
   DEVICE uint32_t end() const { return base + BYTES; }
 
-  DEVICE uint32_t at(uint32_t row, uint32_t col) const {
-    return base + row * (COLS * 2) + ((col / 8) ^ (PIECES == 4 ? row / 2 % 4 : row % 8)) * 16;
+  DEVICE uint32_t at(uint32_t row, uint32_t col) const { return base + offset(row, col); }
+
+  static DEVICE uint32_t offset(uint32_t row, uint32_t col) {
+    return col / 64 * PANEL_BYTES + row * ROW_BYTES + (col / 8 % 8 ^ (PIECES == 4 ? row / 2 % 4 : row % 8)) * 16;
   }
 
-  // Starts copying the part of `from` that begins at (top, left). What lies outside `from` becomes zero.
-  template <int THREADS>
-  DEVICE void fill(const View<const bf16>& from, int top, int left) const {
+  // Starts copying the part of `from` that begins at (top, left). What lies outside `from` is not read, and becomes
+  // zero.
+  template <int THREADS, class From>
+  DEVICE void fill(const From& from, int top, int left) const {
     constexpr int ROWS_AT_ONCE = THREADS / PIECES;
-    static_assert(ROWS % ROWS_AT_ONCE == 0);
-    const int col = threadIdx.x % PIECES * 8;
-    UNROLL for (int pass = 0; pass < ROWS / ROWS_AT_ONCE; ++pass) {
-      const int row = pass * ROWS_AT_ONCE + threadIdx.x / PIECES;
-      const bool inside = from.has(top + row, left + col);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at(row, col)),
-                   "l"(inside ? from.at(top + row, left + col) : from.data), "r"(inside ? 16 : 0)
-                   : "memory");
+    static_assert(ROWS % ROWS_AT_ONCE == 0 && ROWS_AT_ONCE % 8 == 0);
+    const int row = threadIdx.x / PIECES, col = threadIdx.x % PIECES * 8;
+    UNROLL for (int down = 0; down < ROWS; down += ROWS_AT_ONCE) {
+      asm volatile(
+          "{\n.reg .pred outside;\nsetp.eq.s32 outside, %2, 0;\n"
+          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, outside;\n}" ::"r"(at(row, col) + down * ROW_BYTES),
+          "l"(from.at(top + row + down, left + col)), "r"(int{from.has(top + row + down, left + col)})
+          : "memory");
     }
   }
 
@@ -75,9 +84,7 @@ struct Tile {
     }
   }
 
-  DEVICE Eight eight(int row, int col) const {
-    return widen(*static_cast<const uint4*>(__cvta_shared_to_generic(at(row, col))));
-  }
+  DEVICE uint4 bits(int row, int col) const { return load_bits(__cvta_shared_to_generic(at(row, col))); }
 
  private:
   // The two orders in which the 8x8 quarters of a 16x16 square can go to the four registers.
@@ -89,7 +96,7 @@ struct Tile {
   // The permutation repeats every 8 rows and 64 columns. Leaving those steps out of it lets them fold into the
   // instruction, so a whole tile needs only four address registers.
   DEVICE uint32_t within(uint32_t top, uint32_t left, uint32_t row, uint32_t piece) const {
-    return at(row, left % 64 + piece * 8) + (top * COLS + left / 64 * 64) * 2;
+    return at(row, left % 64 + piece * 8) + top * ROW_BYTES + left / 64 * PANEL_BYTES;
   }
 
   template <bool TRANSPOSED>
@@ -130,20 +137,3 @@ DEVICE void mma(float* sum, const Fragment& a, const Fragment& b) {
 // Where value `i` of this thread's accumulator lies.
 DEVICE int row_of(int i) { return lane() / 4 + i / 2 % 2 * 8; }
 DEVICE int col_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
-
-// Regroups 32 columns of an accumulator among the four lanes that share row lane/4 + 8h, so that this lane has the
-// eight from 8(lane%4) on and can store them at once. `sum` points at the first of those columns' 16 values.
-DEVICE Eight regroup(const float* sum, int h) {
-  Eight v;
-  UNROLL for (int i = 0; i < 8; ++i) v[i] = sum[i / 2 * 4 + 2 * h + i % 2];
-  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = lane() & bit;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      if (i & 2 * bit) continue;
-      const float received = __shfl_xor_sync(WHOLE_WARP, upper ? v[i] : v[i + 2 * bit], bit);
-      v[i] = upper ? received : v[i];
-      v[i + 2 * bit] = upper ? v[i + 2 * bit] : received;
-    }
-  }
-  return v;
-}

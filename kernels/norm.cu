@@ -110,7 +110,7 @@ KERNEL(THREADS) normalise_heads(View<bf16> y, View<const bf16> x, Norm norm, Rop
     if (col < rope.columns) {
       v = times(v, load(norm.weight + col));
       UNROLL for (int i = 0; i < 8; ++i) v[i] *= scale;
-      rotate(v, load(rope.angles(row, col)), 1.f);
+      rotate(v, load(rope.angles(row, col)));
     }
     if (col < x.cols) store(y.at(row, col), v);
   }

@@ -9,12 +9,10 @@
 // Edges     Any M; N and K_i are multiples of 8. Loads fill with zeros and stores clip.
 #pragma once
 
+#include "activation.cuh"
 #include "mma.cuh"
 
 constexpr int MAX_TERMS = 4;
-
-// Gate and up columns alternate in runs of this many.
-constexpr int GATE_RUN = 32;
 
 enum class Finish : int {
   LINEAR,           // out = scale * sum + bias + extra
@@ -33,12 +31,12 @@ struct Epilogue {
   float scale;
   Finish finish;
   int rows, cols;  // M and N
+  int band;        // see tile_at
 };
 
-// Which tile comes `index`th. Tiles go down bands of BAND rows, so that what one wave of blocks reads stays in L2.
-template <int BAND>
-DEVICE int2 tile_at(int index, int rows, int cols) {
-  const int top = index / (BAND * cols) * BAND, height = min(BAND, rows - top), within = index % (BAND * cols);
+// Which tile comes `index`th. Tiles go down bands of rows, so that what one wave of blocks reads stays in L2.
+DEVICE int2 tile_at(int index, int band, int rows, int cols) {
+  const int top = index / (band * cols) * band, height = min(band, rows - top), within = index % (band * cols);
   return {within / height, top + within % height};
 }
 
@@ -71,10 +69,6 @@ struct Scales {
   }
 };
 
-DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + exp2_fast(-LOG2_E * x)); }
-DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
-DEVICE int gate_column(int col) { return col / GATE_RUN * (2 * GATE_RUN) + col % GATE_RUN; }
-
 // What finishing eight columns reads from global memory.
 struct Fetched {
   uint4 first, second;
@@ -88,7 +82,7 @@ DEVICE Fetched fetch(const Epilogue& e, int row, int col) {
   }
   if (FINISH == Finish::SWIGLU_GRADIENT) {
     const uint4* gate = reinterpret_cast<const uint4*>(e.extra.at(row, gate_column(col)));
-    return {*gate, gate[GATE_RUN / 8]};
+    return {__ldcs(gate), __ldcs(gate + GATE_RUN / 8)};
   }
   if (FINISH == Finish::GELU_GRADIENT || (FINISH == Finish::LINEAR && e.extra.data)) {
     return {load_bits(e.extra.at(row, col))};
@@ -96,35 +90,32 @@ DEVICE Fetched fetch(const Epilogue& e, int row, int col) {
   return {};
 }
 
+// The MLP's inner activations are larger than L2, and would only push the operands out of it.
+DEVICE void store_past_cache(bf16* to, const Eight& v) { __stcs(reinterpret_cast<uint4*>(to), narrow(v)); }
+
 // Finishes eight columns of the sum. For SWIGLU they are gate, and `up` holds their partners.
 template <Finish FINISH>
 DEVICE void finish_eight(const Epilogue& e, int row, int col, Eight v, const Eight& up, const Fetched& fetched) {
   if constexpr (FINISH == Finish::LINEAR) {
     add(v, widen(fetched.first));
+    return store(e.out.at(row, col), v);
   } else if constexpr (FINISH == Finish::ROPE) {
-    if (col < e.rope.columns) rotate(v, as_floats(fetched.first, fetched.second), 1.f);
+    if (col < e.rope.columns) rotate(v, as_floats(fetched.first, fetched.second));
+    return store(e.out.at(row, col), v);
   } else if constexpr (FINISH == Finish::SWIGLU) {
-    if (e.extra.data) store(e.extra.at(row, col), v), store(e.extra.at(row, col + GATE_RUN), up);
+    if (e.extra.data) store_past_cache(e.extra.at(row, col), v), store_past_cache(e.extra.at(row, col + GATE_RUN), up);
     UNROLL for (int i = 0; i < 8; ++i) v[i] = up[i] * (v[i] * sigmoid(v[i]));
     col = col / (2 * GATE_RUN) * GATE_RUN + col % GATE_RUN;
   } else if constexpr (FINISH == Finish::GELU) {
-    if (e.extra.data) store(e.extra.at(row, col), v);
+    if (e.extra.data) store_past_cache(e.extra.at(row, col), v);
     UNROLL for (int i = 0; i < 8; ++i) v[i] *= normal_cdf(v[i]);
   } else if constexpr (FINISH == Finish::SWIGLU_GRADIENT) {
-    const Eight g = widen(fetched.first), u = widen(fetched.second);
-    Eight d_up;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const float s = sigmoid(g[i]), silu = g[i] * s;
-      d_up[i] = v[i] * silu;
-      v[i] *= u[i] * (s + silu * (1.f - s));
-    }
     col = gate_column(col);
-    store(e.out.at(row, col + GATE_RUN), d_up);
+    store_past_cache(e.out.at(row, col + GATE_RUN), swiglu_backward(v, widen(fetched.first), widen(fetched.second)));
   } else {
-    const Eight x = widen(fetched.first);
-    UNROLL for (int i = 0; i < 8; ++i) v[i] *= normal_cdf(x[i]) + x[i] * 0.39894228f * __expf(-0.5f * x[i] * x[i]);
+    gelu_backward(v, widen(fetched.first));
   }
-  store(e.out.at(row, col), v);
+  store_past_cache(e.out.at(row, col), v);
 }
 
 // Each of WORKERS threads keeps to eight columns of the staged tile, and fetches for several rows at a time.
@@ -139,7 +130,7 @@ DEVICE void finish_as(const Epilogue& e, Tile<ROWS, COLS> staged, int top, int l
   const Eight bias[2] = {e.bias ? load(e.bias + col) : Eight{},
                          e.bias && PAIRED ? load(e.bias + col + GATE_RUN) : Eight{}};
   auto sum = [&](int row, int half) {
-    Eight v = staged.eight(row, own + half * GATE_RUN);
+    Eight v = widen(staged.bits(row, own + half * GATE_RUN));
     UNROLL for (int i = 0; i < 8; ++i) {
       if (FINISH == Finish::LINEAR) v[i] *= e.scale;
       if (FINISH < Finish::SWIGLU_GRADIENT) v[i] += bias[half][i];

@@ -1,5 +1,5 @@
-// The products on mma.sync and cp.async: all of them on sm_80 and on cards newer than sm_90, and the adapters' narrow
-// ones on every card. product.cuh has the operation and its edges.
+// The products on mma.sync and cp.async: all of them on sm_80 and on cards newer than sm_90, and the adapters'
+// gradients on every card. product.cuh has the operation and its edges.
 //
 // Wide    128x256x32 tiles, eight warps of 64x64, four stages (96 KiB shared).
 // Narrow  64x64x64 tiles, four warps of 16x64, four stages (64 KiB shared).
@@ -39,53 +39,55 @@ struct Stage {
   }
 };
 
-// Runs `steps` stages through the tensor cores; `fill_next(stage)` is called once for each, in order.
+// Runs `steps` stages through the tensor cores, and leaves them free. `fill(stage)` starts the next one's copies, or
+// zeros past the end, and `advance()` follows it. Only the latter may branch, so that copies issue between the mmas.
 // Fragments are read one slice ahead, across the barrier too, so that mma never waits for ldmatrix.
-template <class Element, class S, class StageType, class Fill>
-DEVICE void multiply(float (&sum)[S::STRIPS][32], int steps, Fill fill_next) {
+template <class Element, class S, class StageType, class Fill, class Advance>
+DEVICE void multiply(float (&sum)[S::STRIPS][32], int steps, Fill fill, Advance advance) {
   constexpr int SLICES = S::DEPTH / 16;
-  auto start_copy = [&](int step) {
-    if (step < steps) fill_next(StageType(step));
-    commit_copies();
-  };
-  for (int step = 0; step < STAGES - 1; ++step) start_copy(step);
+#pragma unroll 1
+  for (int step = 0; step < STAGES - 1; ++step) fill(StageType(step)), commit_copies(), advance();
   await_copies<STAGES - 2>();
   Fragment a[2][S::STRIPS], b[2][4];
   StageType(0).read(a[0], b[0], 0);
-  for (int step = 0; step < steps; ++step) {
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, advance()) {
     UNROLL for (int slice = 0; slice < SLICES; ++slice) {
       const int now = slice % 2, next = (slice + 1) % SLICES;
       if (next == 0) await_copies<STAGES - 2>();
       StageType(step + (next == 0)).read(a[1 - now], b[1 - now], 16 * next);
-      if (slice == 0) start_copy(step + STAGES - 1);
+      if (slice == 0) fill(StageType(step + STAGES - 1)), commit_copies();
       UNROLL for (int i = 0; i < S::STRIPS; ++i) {
         UNROLL for (int j = 0; j < 4; ++j) mma<Element>(sum[i] + 8 * j, a[now][i], b[now][j]);
       }
     }
   }
+  await_copies<0>();
 }
 
 struct Terms {
   View<const bf16> x[MAX_TERMS], w[MAX_TERMS];  // unused terms are empty
 };
 
-// Adds the terms from `term` up to `end`. The stages are free again afterwards.
+// Adds the terms from `term` up to `end`.
 template <class Element, class S, bool TRANSPOSED>
 DEVICE void multiply_terms(float (&sum)[S::STRIPS][32], const Terms& terms, int term, int end, int top, int left) {
   int steps = 0, k = 0;
   for (int i = term; i < end; ++i) steps += ceil_div(terms.x[i].cols, S::DEPTH);
-  multiply<Element, S, Stage<S, false, TRANSPOSED>>(sum, steps, [&](const auto& stage) {
-    stage.fill(terms.x[term], terms.w[term], top, left, k);
+  if (steps == 0) return;
+  View<const bf16> x = terms.x[term], w = terms.w[term];
+  auto advance = [&] {
     k += S::DEPTH;
-    if (k >= terms.x[term].cols) k = 0, ++term;
-  });
-  __syncthreads();
+    if (k >= x.cols && term + 1 < end) k = 0, ++term, x = terms.x[term], w = terms.w[term];
+  };
+  auto fill = [&](const auto& stage) { stage.fill(x, w, top, left, k); };
+  multiply<Element, S, Stage<S, false, TRANSPOSED>>(sum, steps, fill, advance);
 }
 
 template <class S, bool BACKWARD>
 DEVICE void product(const Terms& terms, const Epilogue& e) {
   follow_earlier_kernel();
-  const int2 tile = tile_at<8>(blockIdx.x, ceil_div(e.rows, S::ROWS), ceil_div(e.cols, S::COLS));
+  const int2 tile = tile_at(blockIdx.x, e.band, ceil_div(e.rows, S::ROWS), ceil_div(e.cols, S::COLS));
   const int top = tile.y * S::ROWS, left = tile.x * S::COLS;
   prefetch_extra<S::THREADS, S::ROWS, S::COLS>(e, top, left, threadIdx.x);
   float sum[S::STRIPS][32] = {};
@@ -120,10 +122,9 @@ accumulate_outer(View<float> gradient, View<const bf16> x, View<const bf16> y, f
   const int steps = ceil_div(ceil_div(x.rows, Narrow::DEPTH), shares);
   int k = blockIdx.z * steps * Narrow::DEPTH;
   float sum[1][32] = {};
-  multiply<bf16, Narrow, Stage<Narrow, true, true>>(sum, steps, [&](const auto& stage) {
-    stage.fill(x, y, top, left, k);
-    k += Narrow::DEPTH;
-  });
+  x.rows = y.rows = min(x.rows, k + steps * Narrow::DEPTH);
+  auto fill = [&](const auto& stage) { stage.fill(x, y, top, left, k); };
+  multiply<bf16, Narrow, Stage<Narrow, true, true>>(sum, steps, fill, [&] { k += Narrow::DEPTH; });
 
   if (shares > 1) {
     const int tile = blockIdx.y * gridDim.x + blockIdx.x;

@@ -1,6 +1,6 @@
-// The wide products on wgmma and TMA, for sm_90a. product.cuh has the operation and its edges.
+// The products on wgmma and TMA, for sm_90a. product.cuh has the operation and its edges.
 //
-// Tiles   128 rows by 256, 192 or 128 columns, 64 deep, in as many stages as fit beside one staged tile. Blocks are
+// Tiles   128 rows by 256, 192, 128 or 64 columns, 64 deep, in as many stages as fit beside one staged tile. Blocks are
 //         persistent.
 // Roles   Two warpgroups multiply 64 rows each. In the third, one thread loads and three warps finish the tile before,
 //         so the tensor cores never wait for an epilogue. All warps finish a block's last tile.
@@ -48,16 +48,17 @@ struct Ring {
 // The tiles of this block, in order.
 template <int COLS>
 struct Tiles {
-  int down, across, count;
+  int down, across, count, band;
 
   DEVICE explicit Tiles(const Epilogue& e)
       : down(ceil_div(e.rows, PAIR * ROWS)),
         across(ceil_div(e.cols, COLS)),
-        count(ceil_div(down * across - blockIdx.x / PAIR, gridDim.x / PAIR)) {}
+        count(ceil_div(down * across - blockIdx.x / PAIR, gridDim.x / PAIR)),
+        band(e.band) {}
 
   // The left column and the top row.
   DEVICE int2 operator[](int n) const {
-    const int2 tile = tile_at<8>((blockIdx.x + n * gridDim.x) / PAIR, down, across);
+    const int2 tile = tile_at((blockIdx.x + n * gridDim.x) / PAIR, band, down, across);
     return {tile.x * COLS, (tile.y * PAIR + int(blockIdx.x % PAIR)) * ROWS};
   }
 };
@@ -93,10 +94,10 @@ DEVICE void multiply_steps(float (&sum)[COLS / 2], Ring<COLS>& ring, int half, i
   pin(sum);
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.filled().wait(ring.lap);
+    const Operand x(ring.x() + half * BOX_BYTES), w(ring.w(), TRANSPOSED ? BOX_BYTES : 0);
     begin_wgmmas();
     UNROLL for (int k = 0; k < DEPTH; k += 16) {
-      const uint64_t w = TRANSPOSED ? describe(ring.w() + k * BOX * 2, BOX_BYTES) : describe(ring.w() + k * 2);
-      wgmma<Element, COLS, TRANSPOSED>(sum, describe(ring.x() + half * BOX_BYTES + k * 2), w, keep + step + k);
+      wgmma<Element, COLS, TRANSPOSED>(sum, x.after(2 * k), w.after(TRANSPOSED ? 2 * BOX * k : 2 * k), keep + step + k);
     }
     commit_wgmmas();
     await_wgmmas<1>();
@@ -133,7 +134,6 @@ DEVICE void finish_tiles(const Epilogue& e, const Tiles<COLS>& tiles, int worker
   for (int n = 0; n + 1 < tiles.count; ++n) {
     const int2 tile = tiles[n];
     tile_staged().wait(n % 2);
-    prefetch_extra<FINISHERS, ROWS, COLS>(e, tile.y, tile.x, worker);
     finish<BACKWARD, FINISHERS>(e, staged<COLS>(), tile.y, tile.x, worker);
     tile_finished().arrive();
   }
@@ -176,3 +176,5 @@ PRODUCT(hopper_192_forward, 192, false)
 PRODUCT(hopper_192_backward, 192, true)
 PRODUCT(hopper_128_forward, 128, false)
 PRODUCT(hopper_128_backward, 128, true)
+PRODUCT(hopper_64_forward, 64, false)
+PRODUCT(hopper_64_backward, 64, true)

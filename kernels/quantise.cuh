@@ -26,7 +26,7 @@ DEVICE Fragment hadamard() {
 // Calls `work(col, v)` with this lane's part of each transformed run: v[0..8] from `col` on, v[8..16] from col + 32.
 template <int WARPS, class Work>
 DEVICE void for_each_run(const bf16* row, int cols, Work work) {
-  constexpr int AT_ONCE = 4, STRIDE = WARPS * 8 * 64;
+  constexpr int AT_ONCE = 2, STRIDE = WARPS * 8 * 64;
   const Fragment h = hadamard();
   for (int first = warp() % WARPS * 8 * 64; first < cols; first += AT_ONCE * STRIDE) {
     const int col = first + lane() / 4 * 64 + lane() % 4 * 8;

@@ -43,6 +43,8 @@ pub trait Backend: Send + Sync {
     fn scatter(&self, out: &Matrix<bf16>, rows: &Matrix<bf16>, index: &Matrix<u32>) -> Result<()>;
 
     fn quantise(&self, to: &Quantised, x: &Matrix<bf16>) -> Result<()>;
+    /// Quantises the gradient that `Epilogue::ActivateBackward` would make of `d_output`.
+    fn quantise_gradient(&self, to: &Quantised, of: &ActivationGradient) -> Result<()>;
     fn transpose(&self, out: &Matrix<bf16>, x: &Matrix<bf16>) -> Result<()>;
 
     /// `copy` gets the output quantised, here and going backward.

@@ -66,6 +66,15 @@ impl Activation {
     }
 }
 
+pub struct ActivationGradient<'a> {
+    pub activation: Activation,
+    pub input: &'a Matrix<bf16>,
+    pub d_output: &'a Matrix<bf16>,
+    /// Holds the gradient afterwards if `keep`, and else is scratch.
+    pub d_input: &'a Matrix<bf16>,
+    pub keep: bool,
+}
+
 /// Rotary positions. Partners are neighbours: the loader orders the rows of q and k that way.
 #[derive(Clone)]
 pub struct Rope {
@@ -113,7 +122,7 @@ impl Product<'_> {
         assert!(self.integer.is_none_or(|IntegerTerm { x, w }| x.values.shape() == (rows, w.values.cols())));
         for term in self.terms {
             assert_eq!((term.x.rows(), outputs_and_inputs(term.w)), (rows, (cols, term.x.cols())));
-            assert!(cols % 8 == 0 && term.x.cols() % 8 == 0, "widths {cols} and {}", term.x.cols());
+            assert!(cols.is_multiple_of(8) && term.x.cols().is_multiple_of(8), "widths {cols} and {}", term.x.cols());
         }
         let (out_cols, extra) = match self.epilogue {
             Epilogue::Store | Epilogue::Scale(_) | Epilogue::Rope(_) => (cols, None),
@@ -140,14 +149,16 @@ pub struct Norm {
 /// Attention works on spans of up to this many tokens of one text.
 pub const SPAN: usize = 64;
 
-/// The rows of `Attention::spans` for texts of these lengths, packed in this order.
+/// The rows of `Attention::spans` for texts of these lengths, packed in this order. The longest texts' come first, so
+/// that the last blocks to start are short ones.
 pub fn spans(lengths: impl IntoIterator<Item = usize>) -> Vec<u32> {
     let (mut spans, mut start) = (Vec::new(), 0);
     for length in lengths {
-        spans.extend((0..length).step_by(SPAN).flat_map(|top| [start, length, top].map(|n| n as u32)));
+        spans.extend((0..length).step_by(SPAN).map(|top| [start, length, top].map(|n| n as u32)));
         start += length;
     }
-    spans
+    spans.sort_by_key(|&[_, length, _]| std::cmp::Reverse(length));
+    spans.into_flattened()
 }
 
 pub struct Attention<'a> {

@@ -10,7 +10,7 @@ use super::config::{Block, Config, LayerConfig};
 use super::linear::{Applied, Linear, Operand, Sum};
 use super::lora::Lora;
 use super::workspace::{Gradients, Packing, Saved};
-use crate::backend::{Attention, Backend, Direction, Epilogue, Matrix, Norm, Rope};
+use crate::backend::{ActivationGradient, Attention, Backend, Direction, Epilogue, Matrix, Norm, Rope};
 
 pub struct Layer {
     pub attention_norm: Norm,
@@ -87,8 +87,17 @@ impl LayerPass<'_> {
         let (to_inner, mut to_normed, mut d_skip) = (down.backward(d_output)?, Sum::default(), d_output);
         if needs_middle || gate_up.lora.is_some() {
             let input = saved.gate_up.as_ref().expect("the forward pass kept its activations");
-            self.project_back(&d_gate_up, &to_inner, Epilogue::ActivateBackward(config.activation, input))?;
-            d_gate_up.quantise(device)?;
+            if let Some(copy) = &d_gate_up.copy {
+                let (activation, d_output, keep) =
+                    (config.activation, &d.inner.slice(0..input.rows()), gate_up.lora.is_some());
+                self.project_back(d_output, &to_inner, Epilogue::Store)?;
+                device.quantise_gradient(
+                    copy,
+                    &ActivationGradient { activation, input, d_output, d_input: &d_gate_up, keep },
+                )?;
+            } else {
+                self.project_back(&d_gate_up, &to_inner, Epilogue::ActivateBackward(config.activation, input))?;
+            }
             to_normed = gate_up.backward(&d_gate_up)?;
         }
         if let Some(x) = self.mlp_norm_input().filter(|_| needs_middle) {

@@ -53,6 +53,8 @@ pub struct Saved {
 pub struct Gradients {
     /// Of the layers' inputs, by parity.
     pub stream: [Operand; 2],
+    /// Only where the backward pass is INT8.
+    pub inner: Matrix<bf16>,
     pub gate_up: Operand,
     pub normed: Matrix<bf16>,
     pub middle: Operand,
@@ -196,6 +198,7 @@ impl Workspace<'_> {
             scales: arena.take(texts, 1),
             gradients: keep.then(|| Gradients {
                 stream: [gradient(arena, hidden), gradient(arena, hidden)],
+                inner: arena.take(tokens, if self.int8.backward { config.inner } else { 0 }),
                 gate_up: gradient(arena, gate_up),
                 normed: arena.take(tokens, hidden),
                 middle: gradient(arena, hidden),

@@ -1,10 +1,16 @@
 //! INT8 on each backend, against the definitions worked out here in integers and in f64.
 
 use half::bf16;
-use kern_train::backend::{Choice, Device, Direction, Epilogue, IntegerTerm, Norm, Product, Quantised};
+use kern_train::backend::{
+    Activation, ActivationGradient, Choice, Device, Direction, Epilogue, IntegerTerm, Norm, Product, Quantised,
+};
 use libtest_mimic::Trial;
 
-use super::{Bench, common};
+use super::{Bench, ROUNDED, common, twin};
+
+fn read(device: &Device, of: &Quantised) -> (Vec<i8>, Vec<f32>) {
+    (device.read(&of.values).unwrap(), device.read(&of.scales).unwrap())
+}
 
 fn quantise_matches_its_definition(device: Device) {
     for (rows, cols) in [(1, 8), (11, 200), (9, 2624), (3, 4104), (2, 22_016)] {
@@ -17,7 +23,7 @@ fn quantise_matches_its_definition(device: Device) {
         let (bytes, scales) = (device.read(&to.values).unwrap(), device.read(&to.scales).unwrap());
         for ((row, bytes), scale) in values.chunks(cols).zip(bytes.chunks(to.values.cols())).zip(scales) {
             let rotated = |col: usize| {
-                let sign = |k: usize| if (k & col % 64).count_ones().is_multiple_of(2) { 0.125 } else { -0.125 };
+                let sign = |k: usize| if (k & (col % 64)).count_ones().is_multiple_of(2) { 0.125 } else { -0.125 };
                 row[col / 64 * 64..].iter().take(64).enumerate().map(|(k, x)| sign(k) * x.to_f64()).sum::<f64>()
             };
             assert_eq!(bytes.iter().map(|byte| byte.unsigned_abs()).max(), Some(127));
@@ -45,13 +51,25 @@ fn norms_quantise_what_they_store(device: Device) {
     let (x, d_y, out) = (bench.random(rows, cols, 1.0), bench.random(rows, cols, 1.0), bench.blank(rows, cols));
     let norm = Norm { weight: bench.random(1, cols, 2.0), bias: None, epsilon: 0.05, centred: true };
     let [fused, apart] = [(); 2].map(|()| Quantised::take(&mut bench.arena, rows, cols));
-    let read = |of: &Quantised| (device.read(&of.values).unwrap(), device.read(&of.scales).unwrap());
     device.normalise(&out, Some(&fused), &x, &norm).unwrap();
     device.quantise(&apart, &out).unwrap();
-    assert!(read(&fused) == read(&apart));
+    assert!(read(&device, &fused) == read(&device, &apart));
     device.normalise_backward(&out, Some(&fused), &d_y, &x, None, &norm).unwrap();
     device.quantise(&apart, &out).unwrap();
-    assert!(read(&fused) == read(&apart));
+    assert!(read(&device, &fused) == read(&device, &apart));
+}
+
+/// The widest row does not fit in shared memory.
+fn gradient(bench: &mut Bench, activation: Activation, cols: usize) {
+    let (device, wide) = (bench.device.clone(), cols * activation.fan_in());
+    let (input, d_output, d_input) = (&bench.random(5, wide, 3.0), &bench.random(5, cols, 1.0), &bench.blank(5, wide));
+    let [unkept, kept, apart] = [(); 3].map(|()| Quantised::take(&mut bench.arena, 5, wide));
+    for (to, keep) in [(&unkept, false), (&kept, true)] {
+        device.quantise_gradient(to, &ActivationGradient { activation, input, d_output, d_input, keep }).unwrap();
+    }
+    bench.expect("d_input", d_input, ROUNDED);
+    device.quantise(&apart, d_input).unwrap();
+    assert!(read(&device, &unkept) == read(&device, &apart) && read(&device, &kept) == read(&device, &apart));
 }
 
 /// bf16 would hide the low bits of a long sum, so every other row of x cancels itself but for its last values.
@@ -90,11 +108,16 @@ fn transpose_swaps_rows_and_columns(device: Device) {
 }
 
 pub fn trials() -> Vec<Trial> {
-    on_both![
+    let mut trials = on_both![
         quantise_matches_its_definition,
         a_row_that_is_zero_or_not_finite_stays_so,
         norms_quantise_what_they_store,
         products_equal_an_exact_integer_reference,
         transpose_swaps_rows_and_columns
-    ]
+    ];
+    for (activation, cols) in [(Activation::SwiGlu, 96), (Activation::Gelu, 6200), (Activation::SwiGlu, 24_608)] {
+        let name = format!("quantise_gradient::{activation:?}_{cols}").to_lowercase();
+        trials.push(twin(name, move |bench| gradient(bench, activation, cols)));
+    }
+    trials
 }

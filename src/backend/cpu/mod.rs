@@ -22,7 +22,10 @@ use rayon::prelude::*;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::matrix::Memory;
-use super::{Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope, Update};
+use super::{
+    ActivationGradient, Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope,
+    Update,
+};
 use crate::error::problem;
 pub use numbers::{Number, runs};
 use numbers::{dot, map, rotate, scale, sum, to_unit_length, update};
@@ -129,6 +132,13 @@ impl Backend for Cpu {
 
     fn quantise(&self, to: &Quantised, x: &Matrix<bf16>) -> Result<()> {
         for_each_row(x.rows(), |row| integer::quantise_row(to, x, row))
+    }
+
+    fn quantise_gradient(&self, to: &Quantised, of: &ActivationGradient) -> Result<()> {
+        for_each_row(of.input.rows(), |row| {
+            product::activate_backward(of, row);
+            integer::quantise_row(to, of.d_input, row);
+        })
     }
 
     fn transpose(&self, out: &Matrix<bf16>, x: &Matrix<bf16>) -> Result<()> {

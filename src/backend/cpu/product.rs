@@ -13,7 +13,7 @@ use super::integer;
 use super::numbers::{
     AHEAD, Number, map, normal_cdf, normal_density, rotate, runs, scale, sigmoid, update, vectorised,
 };
-use crate::backend::{Activation, Direction, Epilogue, GATE_RUN, IntegerTerm, Matrix, Product};
+use crate::backend::{Activation, ActivationGradient, Direction, Epilogue, GATE_RUN, IntegerTerm, Matrix, Product};
 
 /// A tile is whole runs of gate and up, and its operands fit in L2.
 const TILE_ROWS: usize = 512;
@@ -96,15 +96,23 @@ pub fn multiply(engine: &dyn Engine, product: &Product) {
         if let Some(bias) = &bias {
             update(values, &bias[col..], |sum, bias| sum + bias);
         }
-        finish(product, row, col, values);
+        finish(product.out, product.epilogue, row, col, values);
     });
 }
 
-fn finish(product: &Product, row: usize, col: usize, values: &mut [f32]) {
-    if let Epilogue::Activate(_, Some(input)) = product.epilogue {
+/// The epilogue by itself, on one row.
+pub fn activate_backward(of: &ActivationGradient, row: usize) {
+    let epilogue = Epilogue::ActivateBackward(of.activation, of.input);
+    for (index, values) in of.d_output.row(row).chunks_mut(TILE_COLS).enumerate() {
+        finish(of.d_input, epilogue, row, index * TILE_COLS, values);
+    }
+}
+
+fn finish(out: &Matrix<bf16>, epilogue: Epilogue, row: usize, col: usize, values: &mut [f32]) {
+    if let Epilogue::Activate(_, Some(input)) = epilogue {
         input.store(row, col, values);
     }
-    match product.epilogue {
+    match epilogue {
         Epilogue::Store | Epilogue::Scale(_) => {}
         Epilogue::Add(residual) => update(values, &residual.view().line(row)[col..], |sum, residual| sum + residual),
         Epilogue::Rope(rope) => rotate(values, rope, row, col, 1.0),
@@ -115,16 +123,16 @@ fn finish(product: &Product, row: usize, col: usize, values: &mut [f32]) {
         Epilogue::Activate(Activation::SwiGlu, _) => {
             let mut y = [0.0; TILE_COLS / 2];
             swiglu(&mut y, values);
-            return product.out.store(row, col / 2, &y[..values.len() / 2]);
+            return out.store(row, col / 2, &y[..values.len() / 2]);
         }
         Epilogue::ActivateBackward(Activation::SwiGlu, input) => {
             let pairs = &mut [0.0; 2 * TILE_COLS][..2 * values.len()];
             input.load(row, 2 * col, pairs);
             swiglu_backward(pairs, values);
-            return product.out.store(row, 2 * col, pairs);
+            return out.store(row, 2 * col, pairs);
         }
     }
-    product.out.store(row, col, values);
+    out.store(row, col, values);
 }
 
 fn swiglu(y: &mut [f32], pairs: &[f32]) {

@@ -66,10 +66,11 @@ pub struct Epilogue {
     finish: Finish,
     rows: i32,
     cols: i32,
+    band: i32,
 }
 
-impl From<&backend::Product<'_>> for Epilogue {
-    fn from(product: &backend::Product) -> Self {
+impl Epilogue {
+    pub fn new(product: &backend::Product, band: usize) -> Self {
         use backend::Activation::{Gelu, SwiGlu};
         use backend::Epilogue::*;
         let (rows, cols) = product.shape();
@@ -92,6 +93,7 @@ impl From<&backend::Product<'_>> for Epilogue {
             finish,
             rows: int(rows),
             cols: int(cols),
+            band: int(band),
         }
     }
 }

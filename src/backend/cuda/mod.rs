@@ -14,7 +14,8 @@ use indicatif::HumanBytes;
 
 use super::matrix::Memory;
 use super::{
-    Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope, SPAN, Timed, Update,
+    ActivationGradient, Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope,
+    SPAN, Timed, Update,
 };
 use crate::error::problem;
 use module::{Kernel, Module, pointer, view};
@@ -27,6 +28,8 @@ const NORM_ROWS: usize = 4;
 const EXACT_SIDE: usize = 64;
 /// A warp quantises a row of up to this many values, and a block a longer one.
 const SHORT_ROW: usize = 4096;
+/// `quantise_gradient` holds a row of up to this many bytes in shared memory.
+const SHARED_ROW: usize = 96 << 10;
 
 struct AttentionKernels {
     head: usize,
@@ -38,7 +41,7 @@ struct AttentionKernels {
 impl AttentionKernels {
     fn load(module: &Arc<Module>, head: usize) -> Result<Self> {
         let kernel = |name, tiles: usize| module.kernel(&format!("{name}_{head}"), 128, tiles * SPAN * head * 2);
-        let (queries, keys) = (kernel("attention_queries", 4)?, kernel("attention_keys", 4)?);
+        let (queries, keys) = (kernel("attention_queries", 4)?, kernel("attention_keys", 6)?);
         Ok(Self { head, forward: kernel("attention", 3)?, queries, keys })
     }
 }
@@ -55,6 +58,7 @@ pub struct Cuda {
     scatter: Kernel,
     quantise_short: Kernel,
     quantise_long: Kernel,
+    quantise_gradient: Kernel,
     transpose: Kernel,
     pool: [Kernel; 2],
     normalise: [Kernel; 2],
@@ -68,7 +72,7 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// `KERN_ARCH=80` makes an sm_90 card use the sm_80 products.
+    /// `KERN_ARCH=80` makes an sm_90 card use the sm_80 kernels.
     pub fn open(ordinal: usize) -> Result<Self> {
         let context = module::open_context(ordinal)?;
         let on_hopper = match std::env::var("KERN_ARCH").as_deref() {
@@ -78,7 +82,8 @@ impl Cuda {
         };
         let queue = Queue::new(context.clone())?;
         let load = |name| Module::load(&queue, name);
-        let (rows, norm, attention) = (load("rows")?, load("norm")?, load("attention")?);
+        let (rows, norm, attention) = (load("rows")?, load("norm")?, load("attention_sm80")?);
+        let wide_heads = if on_hopper { load("attention_sm90")? } else { attention.clone() };
         let (loss, adamw, exact, quantise) = (load("loss")?, load("adamw")?, load("exact")?, load("quantise")?);
         let with_backward = |module: &Arc<Module>, name: &str, threads| -> Result<[Kernel; 2]> {
             Ok([module.kernel(name, threads, 0)?, module.kernel(&format!("{name}_backward"), threads, 0)?])
@@ -89,14 +94,15 @@ impl Cuda {
             partials,
             arrivals,
             products: Products::load(&queue, on_hopper)?,
-            attention: [32, 64, 128]
-                .iter()
-                .map(|&head| AttentionKernels::load(&attention, head))
+            attention: [(&attention, 32), (&wide_heads, 64), (&wide_heads, 128)]
+                .into_iter()
+                .map(|(module, head)| AttentionKernels::load(module, head))
                 .collect::<Result<_>>()?,
             gather: rows.kernel("gather", 128, 0)?,
             scatter: rows.kernel("scatter", 128, 0)?,
             quantise_short: quantise.kernel("quantise_short", 256, 0)?,
             quantise_long: quantise.kernel("quantise_long", 256, 0)?,
+            quantise_gradient: quantise.kernel("quantise_gradient", 256, SHARED_ROW)?,
             transpose: quantise.kernel("transpose", 256, 0)?,
             pool: with_backward(&rows, "pool", 128)?,
             normalise: with_backward(&norm, "normalise", 128)?,
@@ -204,6 +210,14 @@ impl Backend for Cuda {
         launch!(kernel, [x.rows().div_ceil(rows), 1, 1], arguments::Quantised::from(Some(to)), view(x))
     }
 
+    fn quantise_gradient(&self, to: &Quantised, of: &ActivationGradient) -> Result<()> {
+        let (to, bytes) = (arguments::Quantised::from(Some(to)), 2 * of.input.cols());
+        let (d_input, shared) =
+            if of.keep || bytes > SHARED_ROW { (view(of.d_input), 0) } else { (Default::default(), bytes) };
+        let kernel = Kernel { shared: shared as u32, ..self.quantise_gradient.clone() };
+        launch!(kernel, [of.input.rows(), 1, 1], to, d_input, view(of.input), view(of.d_output))
+    }
+
     fn transpose(&self, out: &Matrix<bf16>, x: &Matrix<bf16>) -> Result<()> {
         launch!(self.transpose, [x.rows().div_ceil(32), x.cols().div_ceil(32), 1], view(out), view(x))
     }
@@ -246,7 +260,7 @@ impl Backend for Cuda {
     }
 
     fn attend(&self, attention: &Attention) -> Result<()> {
-        let grid = [attention.spans.rows(), attention.heads(), 1];
+        let grid = [attention.spans.rows() * attention.heads(), 1, 1];
         launch!(self.attention_for(attention).forward, grid, arguments::Attention::from(attention), view(attention.out))
     }
 
@@ -267,8 +281,8 @@ impl Backend for Cuda {
             deltas: view(deltas),
             rope: rope.map(Into::into).unwrap_or_default(),
         };
-        launch!(kernels.queries, [spans, attention.heads(), 1], shared, gradients)?;
-        launch!(kernels.keys, [spans, attention.kv_heads(), 1], shared, gradients)
+        launch!(kernels.queries, [spans * attention.heads(), 1, 1], shared, gradients)?;
+        launch!(kernels.keys, [spans * attention.kv_heads(), 1, 1], shared, gradients)
     }
 
     fn pool(&self, Pool { vectors, scales, starts }: &Pool, x: &Matrix<bf16>) -> Result<()> {

@@ -127,12 +127,13 @@ impl Drop for Module {
     }
 }
 
+#[derive(Clone)]
 pub struct Kernel {
     pub name: String,
     pub function: sys::CUfunction,
     pub threads: u32,
     pub shared: u32,
-    module: Arc<Module>,
+    pub module: Arc<Module>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.

@@ -12,16 +12,18 @@ use super::queue::{Queue, launch};
 use crate::backend::{Direction, Matrix, Product};
 
 const MAX_TERMS: usize = 4;
+const BAND_BYTES: usize = 16 << 20;
 
 /// A kernel's name without its direction, the rows and columns of a block's tile, its threads and shared KiB.
 struct Instance(&'static str, usize, usize, u32, usize);
 
 const NARROW: Instance = Instance("narrow", 64, 64, 128, 64);
 const WIDE: Instance = Instance("wide", 128, 256, 256, 96);
-const HOPPER: [Instance; 3] = [
+const HOPPER: [Instance; 4] = [
     Instance("hopper_256", 128, 256, 384, 225),
     Instance("hopper_192", 128, 192, 384, 225),
     Instance("hopper_128", 128, 128, 384, 225),
+    Instance("hopper_64", 128, 64, 384, 225),
 ];
 
 /// The width of the boxes that the Hopper kernels load, and the blocks in one of their clusters.
@@ -97,11 +99,11 @@ impl Products {
         !self.hopper.is_empty()
     }
 
-    /// Only the width decides between mma.sync and wgmma, so a row's result does not depend on how many there are.
+    /// Every tile sums along the depth in the same order, so a row's result does not depend on how many there are.
     pub fn multiply(&self, product: &Product) -> Result<()> {
         match product.shape().1 {
-            cols if cols <= self.narrow.cols => self.multiply_on(&self.narrow, product),
             _ if self.on_hopper() => self.multiply_on_hopper(product),
+            cols if cols <= self.narrow.cols => self.multiply_on(&self.narrow, product),
             _ => self.multiply_on(&self.wide, product),
         }?;
         self.outer.queue().label(|| describe(product));
@@ -115,7 +117,12 @@ impl Products {
             (terms.x[i], terms.w[i]) = (view(&x), view(&w));
         }
         let tiles = rows.div_ceil(tiled.rows) * cols.div_ceil(tiled.cols);
-        launch!(tiled.kernel(product.direction), [tiles, 1, 1], terms, Epilogue::from(product))
+        launch!(
+            tiled.kernel(product.direction),
+            [tiles, 1, 1],
+            terms,
+            Epilogue::new(product, band(product, tiled.rows))
+        )
     }
 
     fn multiply_on_hopper(&self, product: &Product) -> Result<()> {
@@ -132,7 +139,7 @@ impl Products {
             terms.steps[i] = int(x.cols().div_ceil(BOX));
         }
         let grid = [PAIR * tiles(tiled).min(clusters), 1, 1];
-        launch!(tiled.kernel(product.direction), grid, terms, Epilogue::from(product))
+        launch!(tiled.kernel(product.direction), grid, terms, Epilogue::new(product, band(product, PAIR * tiled.rows)))
     }
 
     pub fn accumulate_outer(
@@ -149,6 +156,13 @@ impl Products {
         let grid = [across, down, shares];
         launch!(self.outer, grid, view(gradient), view(x), view(y), pointer(partials), pointer(arrivals))
     }
+}
+
+/// The rows of tiles in a band: as many as keep their x in L2 while w streams past, in bands of equal height.
+fn band(product: &Product, tile_rows: usize) -> usize {
+    let bytes = tile_rows * operands(product).map(|[x, _]| 2 * x.cols()).sum::<usize>();
+    let (down, most) = (product.out.rows().div_ceil(tile_rows), (BAND_BYTES / bytes).max(8));
+    down.div_ceil(down.div_ceil(most))
 }
 
 /// Each term's x and w. The kernels move INT8 operands as if each two values were one bf16.
