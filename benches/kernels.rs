@@ -119,6 +119,7 @@ impl Bench {
             Epilogue::Add(extra) | Epilogue::Activate(_, Some(extra)) | Epilogue::ActivateBackward(_, extra) => {
                 extra.count()
             }
+            Epilogue::AddCarrying(..) => 3 * out.count(),
             _ => 0,
         };
         let (wide, narrow) = (depths.iter().sum::<usize>(), int8.unwrap_or(0));
@@ -151,7 +152,7 @@ impl Bench {
         let activate_backward = Epilogue::ActivateBackward(config.activation, &gate_up);
         self.product("qkv + LoRA, RoPE", Forward, &qkv, wide, &[hidden, LORA], Epilogue::Rope(&rope))?;
         self.product("gate and up, activation", Forward, &activated, fanned, &[hidden], activate)?;
-        self.product("down + out, residual", Forward, &y, hidden, &[inner, query], Epilogue::Add(&x))?;
+        self.product("down + out, residual", Forward, &y, hidden, &[inner, query], Epilogue::AddCarrying(&x, &d_y))?;
         if self.args.int8 {
             self.product("backward down", Backward, &activated, inner, &[hidden], Epilogue::Store)?;
         } else {

@@ -15,7 +15,7 @@
 constexpr int MAX_TERMS = 4;
 
 enum class Finish : int {
-  LINEAR,           // out = scale * sum + bias + extra
+  LINEAR,           // out = scale * sum + bias + extra + carry; carry = what rounding that loses
   ROPE,             // out = rope(sum + bias)
   SWIGLU,           // extra = sum + bias, gate and up; out = silu(gate) * up, half as wide
   GELU,             // extra = sum + bias; out = gelu(extra)
@@ -25,6 +25,7 @@ enum class Finish : int {
 
 struct Epilogue {
   View<bf16> out, extra;  // `extra` is optional, except for the gradients; for LINEAR it may be `out`
+  View<bf16> carry;       // optional
   Rope rope;
   const float* bias;                     // [N], optional
   const float *row_scales, *col_scales;  // [M] and [N], if the first term is INT8
@@ -85,7 +86,7 @@ DEVICE Fetched fetch(const Epilogue& e, int row, int col) {
     return {__ldcs(gate), __ldcs(gate + GATE_RUN / 8)};
   }
   if (FINISH == Finish::GELU_GRADIENT || (FINISH == Finish::LINEAR && e.extra.data)) {
-    return {load_bits(e.extra.at(row, col))};
+    return {load_bits(e.extra.at(row, col)), e.carry.data ? load_bits(e.carry.at(row, col)) : uint4{}};
   }
   return {};
 }
@@ -98,6 +99,12 @@ template <Finish FINISH>
 DEVICE void finish_eight(const Epilogue& e, int row, int col, Eight v, const Eight& up, const Fetched& fetched) {
   if constexpr (FINISH == Finish::LINEAR) {
     add(v, widen(fetched.first));
+    if (e.carry.data) {
+      add(v, widen(fetched.second));
+      Eight lost = widen(narrow(v));
+      UNROLL for (int i = 0; i < 8; ++i) lost[i] = v[i] - lost[i];
+      store(e.carry.at(row, col), lost);
+    }
     return store(e.out.at(row, col), v);
   } else if constexpr (FINISH == Finish::ROPE) {
     if (col < e.rope.columns) rotate(v, as_floats(fetched.first, fetched.second));

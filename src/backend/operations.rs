@@ -93,6 +93,8 @@ pub enum Epilogue<'a> {
     Scale(f32),
     /// This may be the output itself.
     Add(&'a Matrix<bf16>),
+    /// Adds both, and leaves in the second what rounding the output loses, for the next such sum to take up.
+    AddCarrying(&'a Matrix<bf16>, &'a Matrix<bf16>),
     /// Forward only.
     Rope(&'a Rope),
     /// Forward only. The activation's input is stored too, if there is a place for it.
@@ -126,7 +128,7 @@ impl Product<'_> {
         }
         let (out_cols, extra) = match self.epilogue {
             Epilogue::Store | Epilogue::Scale(_) | Epilogue::Rope(_) => (cols, None),
-            Epilogue::Add(residual) => (cols, Some((residual, cols))),
+            Epilogue::Add(residual) | Epilogue::AddCarrying(residual, _) => (cols, Some((residual, cols))),
             Epilogue::Activate(kind, input) => (cols / kind.fan_in(), input.map(|input| (input, cols))),
             Epilogue::ActivateBackward(kind, input) => (cols * kind.fan_in(), Some((input, cols * kind.fan_in()))),
         };

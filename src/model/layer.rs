@@ -47,6 +47,7 @@ impl LayerPass<'_> {
         }
         device.attend(&self.attention())?;
 
+        let add = |skip| saved.carry.as_ref().map_or(Epilogue::Add(skip), |carry| Epilogue::AddCarrying(skip, carry));
         let mut skip = if self.is(Block::PostNorm) { &saved.normed.values } else { &saved.input };
         if let Some(picked) = &saved.picked {
             device.gather(&picked.skip, skip, &self.packing.picks, false)?;
@@ -55,7 +56,7 @@ impl LayerPass<'_> {
         }
         out.x.quantise(device)?;
         if !self.is(Block::Parallel) {
-            self.project(&saved.middle, &out.forward()?, out, Epilogue::Add(skip))?;
+            self.project(&saved.middle, &out.forward()?, out, add(skip))?;
             skip = if self.is(Block::PostNorm) { &saved.mlp_normed.values } else { &saved.middle };
         }
 
@@ -66,9 +67,9 @@ impl LayerPass<'_> {
         self.project(&saved.inner, &gate_up.forward()?, gate_up, activate)?;
         saved.inner.quantise(device)?;
         if self.is(Block::Parallel) {
-            self.project(output, &down.forward()?.plus(out.forward()?), out, Epilogue::Add(skip))
+            self.project(output, &down.forward()?.plus(out.forward()?), out, add(skip))
         } else {
-            self.project(output, &down.forward()?, down, Epilogue::Add(skip))
+            self.project(output, &down.forward()?, down, add(skip))
         }
     }
 

@@ -67,9 +67,12 @@ impl Sum<'_> {
     ) -> Result<()> {
         let mut integers = self.integers.iter().copied();
         device.multiply(&Product { out, integer: integers.next(), terms: &self.terms, direction, bias, epilogue })?;
-        let (bias, epilogue) = (None, Epilogue::Add(out));
+        let epilogue = match epilogue {
+            Epilogue::AddCarrying(_, carry) => Epilogue::AddCarrying(out, carry),
+            _ => Epilogue::Add(out),
+        };
         integers.try_for_each(|term| {
-            device.multiply(&Product { out, integer: Some(term), terms: &[], direction, bias, epilogue })
+            device.multiply(&Product { out, integer: Some(term), terms: &[], direction, bias: None, epilogue })
         })
     }
 }

@@ -100,6 +100,7 @@ impl Network {
         if let Some(table) = &self.frozen.positions {
             device.gather(&layers[0].input, table, &packing.positions, true)?;
         }
+        layers[0].carry.iter().try_for_each(|carry| device.zero(carry))?;
         for index in 0..layers.len() {
             self.layer(&pass, trainable, index).forward(layers.get(index + 1).map_or(output, |next| &next.input))?;
         }

@@ -34,6 +34,9 @@ pub struct Picked {
 /// One layer's activations. What the backward pass does not read is shared with the other layers.
 pub struct Saved {
     pub input: Matrix<bf16>,
+    /// What rounding has taken from the residual stream so far, which would otherwise add up over the layers and be
+    /// the gradient's largest error. A post-norm model has no such stream.
+    pub carry: Option<Matrix<bf16>>,
     pub normed: Operand,
     /// Before the heads' norms, where there are such.
     pub raw_qkv: Matrix<bf16>,
@@ -166,6 +169,8 @@ impl Workspace<'_> {
             let mlp_normed_is_read = own_mlp_norm && adapted(Fused::GateUp);
             Saved {
                 input: place(("input", index % 2), keep, tokens, hidden),
+                carry: (config.block != Block::PostNorm && !is_picked)
+                    .then(|| place(("carry", 0), false, tokens, hidden)),
                 normed: operand(&normed, place(("normed", 0), normed_is_read, tokens, hidden)),
                 raw_qkv: place(("raw_qkv", 0), keep, tokens, if config.head_norm { qkv } else { 0 }),
                 qkv: place(("qkv", 0), keep, tokens, qkv),

@@ -2,13 +2,13 @@
 
 use half::bf16;
 use kern_train::backend::{
-    Activation, Attention, Direction, Epilogue, IntegerTerm, Matrix, Product, Quantised, Term, spans,
+    Activation, Attention, Choice, Device, Direction, Epilogue, IntegerTerm, Matrix, Product, Quantised, Term, spans,
 };
 use libtest_mimic::Trial;
 
-use super::{Bench, EXACT, ROUNDED, twin};
+use super::{Bench, EXACT, ROUNDED, common, twin};
 
-const FORWARD: [&str; 7] = ["store", "scale", "add", "rope", "swiglu", "swiglu_unsaved", "gelu"];
+const FORWARD: [&str; 8] = ["store", "scale", "add", "carry", "rope", "swiglu", "swiglu_unsaved", "gelu"];
 const BACKWARD: [&str; 5] = ["store", "scale", "add", "swiglu_backward", "gelu_backward"];
 
 /// Operands and scales have so few bits that sums are exact in any order, and so round alike before the epilogue.
@@ -35,11 +35,13 @@ fn product(bench: &mut Bench, direction: Direction, kind: &str, rows: usize, col
     let terms: Vec<Term> = operands.iter().map(|(x, w)| Term { x, w }).collect();
     let bias = (direction == Direction::Forward && kind != "store").then(|| bench.random(1, cols, 1.0));
     let extra = bench.random(rows, if kind == "swiglu_backward" { 2 * cols } else { cols }, 3.0);
+    let carry = bench.random(rows, cols, 0.01);
     let rope = bench.rope(rows, 32, (cols / 32).saturating_sub(1) * 32);
     let (epilogue, out_cols) = match kind {
         "store" => (Epilogue::Store, cols),
         "scale" => (Epilogue::Scale(1.5), cols),
         "add" => (Epilogue::Add(&extra), cols),
+        "carry" => (Epilogue::AddCarrying(&extra, &carry), cols),
         "rope" => (Epilogue::Rope(&rope), cols),
         "swiglu" => (Epilogue::Activate(Activation::SwiGlu, Some(&extra)), cols / 2),
         "swiglu_unsaved" => (Epilogue::Activate(Activation::SwiGlu, None), cols / 2),
@@ -54,6 +56,17 @@ fn product(bench: &mut Bench, direction: Direction, kind: &str, rows: usize, col
         .unwrap();
     bench.expect("out", &whole, ROUNDED);
     bench.expect("extra", &extra, ROUNDED);
+    bench.expect("carry", &carry, ROUNDED);
+}
+
+/// Without the carry, each 2^-10 would be rounded away from 1.
+fn a_carry_keeps_what_rounding_would_lose(device: Device) {
+    let mut bench = Bench::new(device.clone());
+    let [x, w, out, carry] = [1.0 / 8192.0, 1.0, 1.0, 0.0].map(|value| bench.upload(&[bf16::from_f32(value); 64], 8));
+    let (terms, epilogue) = (&[Term { x: &x, w: &w }], Epilogue::AddCarrying(&out, &carry));
+    let product = Product { out: &out, integer: None, terms, direction: Direction::Forward, bias: None, epilogue };
+    (0..32).for_each(|_| device.multiply(&product).unwrap());
+    assert_eq!(device.read(&out).unwrap(), [bf16::from_f32(1.0 + 1.0 / 32.0); 64]);
 }
 
 fn attention(bench: &mut Bench, head: usize, [heads, kv_heads]: [usize; 2], causal: bool, window: Option<usize>) {
@@ -77,7 +90,7 @@ fn attention(bench: &mut Bench, head: usize, [heads, kv_heads]: [usize; 2], caus
 }
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials = Vec::new();
+    let mut trials = on_both![a_carry_keeps_what_rounding_would_lose];
     for (direction, kinds) in [(Direction::Forward, &FORWARD[..]), (Direction::Backward, &BACKWARD)] {
         let mut add = |kind: &'static str, rows, cols, depths: &'static [usize]| {
             let name = format!("product::{direction:?}::{kind}_{rows}x{cols}_{depths:?}").to_lowercase();

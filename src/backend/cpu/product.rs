@@ -115,6 +115,12 @@ fn finish(out: &Matrix<bf16>, epilogue: Epilogue, row: usize, col: usize, values
     match epilogue {
         Epilogue::Store | Epilogue::Scale(_) => {}
         Epilogue::Add(residual) => update(values, &residual.view().line(row)[col..], |sum, residual| sum + residual),
+        Epilogue::AddCarrying(residual, carry) => {
+            for added in [residual, carry] {
+                update(values, &added.view().line(row)[col..], |sum, added| sum + added);
+            }
+            carry.store_with(row, col, values, |sum| bf16::round(sum - bf16::round(sum).widen()));
+        }
         Epilogue::Rope(rope) => rotate(values, rope, row, col, 1.0),
         Epilogue::Activate(Activation::Gelu, _) => map(values, |x| x * normal_cdf(x)),
         Epilogue::ActivateBackward(Activation::Gelu, input) => {

@@ -59,6 +59,7 @@ enum Finish {
 pub struct Epilogue {
     out: View,
     extra: View,
+    carry: View,
     rope: Rope,
     bias: u64,
     scales: [u64; 2],
@@ -76,7 +77,7 @@ impl Epilogue {
         let (rows, cols) = product.shape();
         let (finish, extra) = match product.epilogue {
             Store | Scale(_) => (Finish::Linear, None),
-            Add(residual) => (Finish::Linear, Some(residual)),
+            Add(residual) | AddCarrying(residual, _) => (Finish::Linear, Some(residual)),
             Rope(_) => (Finish::Rope, None),
             Activate(SwiGlu, input) => (Finish::SwiGlu, input),
             Activate(Gelu, input) => (Finish::Gelu, input),
@@ -86,6 +87,7 @@ impl Epilogue {
         Self {
             out: view(product.out),
             extra: extra.map(view).unwrap_or_default(),
+            carry: if let AddCarrying(_, carry) = product.epilogue { view(carry) } else { View::default() },
             rope: if let Rope(rope) = product.epilogue { rope.into() } else { Default::default() },
             bias: product.bias.map_or(0, pointer),
             scales: product.integer.map_or([0; 2], |term| [term.x, term.w].map(|of| pointer(&of.scales))),
