@@ -8,6 +8,8 @@ use std::process::Command;
 use flate2::write::GzEncoder;
 use kern_train::data::{self, Columns, Options, Purpose, Source};
 use kern_train::hub::Kind;
+use parquet::basic::Encoding;
+use parquet::file::properties::{WriterProperties, WriterVersion};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
@@ -228,6 +230,30 @@ fn a_parquet_page_that_asks_for_gigabytes_is_refused() {
         let header = [&[0x15, 4, 0x15], size, &[0x15, 0x10, 0x4c, 0x15], values, &[0x15, 0, 0, 0]].concat();
         let bytes = [&whole[..4], &header, &whole[4 + header.len()..]].concat();
         refused(read("a.parquet", bytes), &["a.parquet", cause]);
+    }
+}
+
+#[test]
+fn delta_encoded_parquet_text_is_read_and_a_count_of_trillions_in_it_is_refused() {
+    let (folder, fields) = (tempfile::tempdir().unwrap(), crate::parquet::rlhn_fields());
+    let (path, rows) = (folder.path().join("a.parquet"), 0..200);
+    let text = |leaf: &[String], row: usize| vec![format!("{} {}", leaf.concat(), row.pow(3)).as_str().into()];
+    crate::parquet::write(&path, &fields, rows.clone(), text);
+    let plain = read("a.parquet", fs::read(&path).unwrap()).unwrap();
+    for (encoding, lists) in [(Encoding::DELTA_LENGTH_BYTE_ARRAY, 1), (Encoding::DELTA_BYTE_ARRAY, 2)] {
+        for version in [WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0] {
+            let how = WriterProperties::builder().set_writer_version(version).set_dictionary_enabled(false);
+            crate::parquet::write_with(how.set_encoding(encoding), &path, &fields, rows.clone(), text);
+            let whole = fs::read(&path).unwrap();
+            assert_eq!(read("a.parquet", &whole).unwrap(), plain);
+            // Each list starts with its blocks' size of 128, their 4 parts, and its count of 200.
+            let starts = Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(&[128, 1, 4, 200, 1])));
+            // The second leaf is the query, and the fourth is the text of the positives.
+            for &at in [1, 3].iter().flat_map(|leaf| &starts[leaf * lists..][..lists]) {
+                let bytes = [&whole[..at + 3], &[255, 255, 255, 255, 255, 127], &whole[at + 9..]].concat();
+                refused(read("a.parquet", bytes), &["a.parquet", "wrong count"]);
+            }
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parquet::basic::Compression;
 use parquet::data_type::{ByteArray, ByteArrayType};
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
@@ -27,14 +27,18 @@ pub fn rlhn_fields() -> String {
 }
 
 /// `values` gives the strings of one row in the leaf column with that path.
-pub fn write(
+pub fn write(path: &Path, fields: &str, rows: Range<usize>, values: impl FnMut(&[String], usize) -> Vec<ByteArray>) {
+    write_with(WriterProperties::builder().set_compression(Compression::SNAPPY), path, fields, rows, values);
+}
+
+pub fn write_with(
+    properties: WriterPropertiesBuilder,
     path: &Path,
     fields: &str,
     rows: Range<usize>,
     mut values: impl FnMut(&[String], usize) -> Vec<ByteArray>,
 ) {
     let schema = Arc::new(parse_message_type(&format!("message schema {{ {fields} }}")).unwrap());
-    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
     let properties = Arc::new(properties.set_statistics_enabled(EnabledStatistics::None).build());
     let mut file = SerializedFileWriter::new(File::create(path).unwrap(), schema, properties).unwrap();
     for rows in rows.collect::<Vec<_>>().chunks(GROUP_ROWS) {

@@ -1,6 +1,7 @@
 //! One streaming reader for every container. A file becomes records, each a few cells labelled with their field.
 
 mod csv;
+mod delta;
 mod json;
 mod pages;
 mod parquet;

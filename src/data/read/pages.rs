@@ -7,6 +7,8 @@ use bytes::Bytes;
 use parquet::errors::Result;
 use parquet::file::reader::{ChunkReader, Length};
 
+use super::delta::varint;
+
 const MAX_PAGE: u64 = 512 << 20;
 const DICTIONARY_PAGE: u64 = 2;
 /// The low four bits of a field's first byte, in Thrift's compact protocol.
@@ -64,10 +66,8 @@ fn check(mut header: &[u8]) -> Result<(), String> {
     }
 }
 
-/// Takes an `i32` field: a tag, then seven bits to a byte, of which the lowest is the sign.
+/// Takes an `i32` field: a tag, then a number whose lowest bit is the sign.
 fn integer(bytes: &mut &[u8]) -> Option<u64> {
-    let (_, rest) = bytes.split_first().filter(|(tag, _)| *tag & 15 == I32)?;
-    let (digits, rest) = rest.split_at(rest.iter().position(|&byte| byte < 128)? + 1);
-    *bytes = rest;
-    Some(digits.iter().rev().fold(0, |number, &digit| number << 7 | u64::from(digit & 127)) >> 1)
+    *bytes = bytes.split_first().filter(|(tag, _)| *tag & 15 == I32)?.1;
+    Some(varint(bytes)? as u64 >> 1)
 }

@@ -12,6 +12,7 @@ use parquet::file::metadata::{ParquetMetaDataReader, RowGroupMetaData};
 use parquet::file::reader::SerializedPageReader;
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
+use super::delta::Counted;
 use super::pages::Pages;
 use super::{Cell, MAX_ROW, Sink, damaged, long_row, utf8};
 use crate::data::columns::Field;
@@ -102,7 +103,8 @@ impl Leaf {
     fn open(pages: &Arc<Pages>, group: &RowGroupMetaData, at: usize) -> Result<Self> {
         let (chunk, column) = (group.column(at), group.column(at).column_descr_ptr());
         let pages = SerializedPageReader::new(pages.clone(), chunk, group.num_rows() as usize, None);
-        let pages = Box::new(pages.map_err(damaged(column.name(), "Parquet"))?);
+        let pages =
+            Box::new(Counted { pages: pages.map_err(damaged(column.name(), "Parquet"))?, column: column.clone() });
         Ok(Self { reader: get_column_reader(column.clone(), pages), column })
     }
 
