@@ -3,6 +3,18 @@
 //! Each module calls only those below it:
 //! `cli`, `study`, `train`, `eval`, `run`, `recipe`, `model`, `data`, `hub`, `backend`.
 
+/// These two wrap the standard ones, which tests can capture but which panic. A closed or full log must not end a run.
+macro_rules! eprint {
+    ($($message:tt)*) => {{
+        let message = format!($($message)*);
+        drop(std::panic::catch_unwind(|| std::eprint!("{message}")));
+    }};
+}
+
+macro_rules! eprintln {
+    ($($message:tt)*) => { eprint!("{}\n", format_args!($($message)*)) };
+}
+
 pub mod backend;
 pub mod cli;
 pub mod data;

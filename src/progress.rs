@@ -1,6 +1,5 @@
 //! Progress on stderr: a bar on a terminal, and a plain line now and then in a log file.
 
-use std::io::{Write, stderr};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
@@ -47,8 +46,7 @@ impl Progress {
         self.bar.inc(amount);
         if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
             self.logged = Instant::now();
-            // Ctrl-C also ends a `tee` that reads this, and the checkpoint must still be saved.
-            let _ = writeln!(stderr(), "{}", self.line());
+            eprintln!("{}", self.line());
         }
     }
 

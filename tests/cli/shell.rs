@@ -28,6 +28,13 @@ fn a_closed_pipe_ends_every_command_quietly() {
 }
 
 #[test]
+fn a_run_outlives_the_reader_of_its_log() {
+    let (world, (_, unread)) = (World::with_model("mistral"), std::io::pipe().unwrap());
+    let status = world.command(&format!("{TRAIN} --steps 1 --out run")).stderr(unread).status().unwrap();
+    assert!(status.success() && world.path("run/stage-2.safetensors").exists(), "{status}");
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn results_that_do_not_fit_on_the_disk_are_an_error() {
     let world = World::with_model("mistral");
