@@ -136,7 +136,12 @@ impl Layout {
             }
         }
         if let Some(&&[field, ..]) = self.needs.iter().find(|group| !group.iter().any(|&field| binding.has(field))) {
-            let fix = format!("name a column \"{field}\" in the header, or pass --columns {field}=NAME");
+            // `--columns` does not reach judgements.
+            let fix = if self.needs.contains(&&[Field::Document][..]) {
+                "give it a header that names its columns query-id, corpus-id and score".into()
+            } else {
+                format!("name a column \"{field}\" in the header, or pass --columns {field}=NAME")
+            };
             bail!(problem(format!("there is no {field} column; {}", among()), fix));
         }
         Ok(())

@@ -115,6 +115,16 @@ fn a_judged_query_that_the_run_lacks_counts_as_zero() {
 }
 
 #[test]
+fn a_table_of_judgements_without_a_header_is_told_which_one_to_add() {
+    let world = World::new();
+    world.write("run", "1 Q0 a 1 0.5 tag");
+    world.write("qrels.tsv", "1\ta\t1\n");
+    assert!(!world.fails("score qrels.tsv run", "query-id, corpus-id and score").contains("--columns"));
+    world.write("qrels.tsv", "query-id\tcorpus-id\tscore\n1\ta\t1\n");
+    assert_eq!(world.json("score qrels.tsv run")[0]["p@1"], 1.0);
+}
+
+#[test]
 fn bad_trec_files_are_refused_by_line() {
     let world = World::new();
     let (qrels, run) = ("1 0 a 1\n", "1 Q0 a 1 0.5 tag\n");
