@@ -15,7 +15,7 @@ use anyhow::Result;
 use bytemuck::Pod;
 use half::bf16;
 
-pub use cpu::{Number, runs};
+pub use cpu::{Cpu, Number, runs};
 pub use cuda::{has_card, versions};
 pub use matrix::{ALIGNMENT, Arena, Matrix};
 pub use operations::*;
@@ -169,7 +169,7 @@ impl Choice {
         Ok(match self {
             Self::Cuda(ordinal) => Arc::new(cuda::Cuda::open(ordinal)?),
             Self::Auto if has_card() => Arc::new(cuda::Cuda::open(0)?),
-            Self::Auto | Self::Cpu => Arc::new(cpu::Cpu::open()?),
+            Self::Auto | Self::Cpu => Arc::new(Cpu::open()?),
         })
     }
 }

@@ -5,14 +5,17 @@
 mod common;
 mod fixture;
 
+use std::sync::Arc;
+
 use common::error;
 use fixture::Fixture;
-use kern_train::backend::{Choice, Machine};
+use kern_train::backend::{Choice, Cpu, Machine};
 use kern_train::data::Triplet;
 use kern_train::model::{Adapter, Encoder, Network, PEFT_PREFIX, Precision, Role};
 use kern_train::progress::Progress;
 use kern_train::recipe::Stage;
 use kern_train::train::{Trainer, rate};
+use libtest_mimic::Trial;
 
 const DECODERS: [&str; 5] = ["cohere2", "llama", "mistral", "qwen2", "qwen3"];
 
@@ -226,6 +229,16 @@ fn main() {
             trials.push(common::on(Choice::Cpu, format!("cpu::{family}::{name}"), body));
             trials.push(common::on_card(format!("cuda::{family}::{name}"), body));
         }
+    }
+    for family in all.iter().copied() {
+        let device = Cpu::native();
+        let is_absent = device.is_none();
+        let body = move || {
+            losses_and_every_gradient(Fixture::open(family, Arc::new(device.ok_or("needs AVX-512 BF16")?)));
+            Ok(())
+        };
+        let name = format!("cpu_bf16::{family}::losses_and_every_gradient");
+        trials.push(Trial::test(name, body).with_ignored_flag(is_absent));
     }
     common::run(trials)
 }

@@ -38,6 +38,11 @@ impl Cpu {
     pub fn open() -> Result<Self> {
         Ok(Self { engine: engine::choose(&std::env::var("KERN_CPU").unwrap_or_default())? })
     }
+
+    /// On the processor's bf16 dot products, if it has them, whether or not they are the faster.
+    pub fn native() -> Option<Self> {
+        engine::native().map(|(engine, _)| Self { engine })
+    }
 }
 
 fn for_each_row(rows: usize, work: impl Fn(usize) + Send + Sync) -> Result<()> {

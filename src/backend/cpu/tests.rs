@@ -1,4 +1,5 @@
 //! Each engine against f64: the library, `pairs` on emulated instructions, and on the real ones where there are such.
+//! This harness cannot skip at run time, so it is the parity tests' `cpu_bf16` that shows whether there were.
 
 use std::array::from_fn;
 
