@@ -15,7 +15,8 @@ pub struct ModelFlags {
     /// The most device memory to use [default: all that is free on a card; half of the machine's on a CPU]
     #[arg(long, value_name = "GIB", value_parser = bytes)]
     memory: Option<usize>,
-    /// The frozen weights' products. On a card, INT8 is faster and a little less exact [default: bf16]
+    /// The frozen weights' products. INT8 is a little less exact, and faster only on a card; int8-backward changes
+    /// only training [default: bf16]
     #[arg(long)]
     pub precision: Option<Precision>,
     /// Cut texts at this many tokens, prompt and special tokens included

@@ -13,6 +13,8 @@ use crate::progress::Progress;
 const QUERY_BLOCK: usize = 1024;
 /// A text's vectors from any device, or from PyTorch, are at least this close.
 const SAME: f32 = 0.998;
+/// Likewise in INT8, for all but the odd text.
+const SAME_IN_INT8: f32 = 0.98;
 
 impl Retriever for Encoder {
     fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
@@ -33,7 +35,8 @@ impl Retriever for Stored {
     fn search(&mut self, queries: &[&str], corpus: &Corpus, depth: usize, label: &str) -> Result<Vec<Vec<Hit>>> {
         let Self { encoder, vectors } = self;
         let npy::Reader { name, rows, width, .. } = &*vectors;
-        let fix = "write it again with `kern-train encode`, from this corpus and model, with the same --max-tokens, --dim and prompt";
+        let fix = "search with the --precision, --max-tokens, --dim and prompt that it was made with, or write it again \
+                   with `kern-train encode`, from this corpus and model";
         let cause = format!("{name} has {rows} vectors, but the corpus has {} texts", corpus.len());
         ensure!(*rows == corpus.len(), problem(cause, fix));
         let cause = format!("{name} has vectors of {width} numbers, but the model's have {}", encoder.dim());
@@ -41,12 +44,14 @@ impl Retriever for Stored {
         search(encoder, queries, corpus, depth, label, |encoder, items, progress| {
             // Encoding the ends of each block again shows most mix-ups, at almost no cost.
             let (stored, dim) = (vectors.read(items.len())?, encoder.dim());
-            for row in [0, items.len() - 1] {
-                let fresh = encoder.encode(&[&items[row].text], Role::Document, &mut Progress::new(label, 1))?;
-                let cosine: f32 = fresh.iter().zip(&stored[row * dim..]).map(|(a, b)| a * b).sum();
-                if cosine < SAME {
-                    bail!(problem(format!("{} does not hold this model's vectors of these texts", vectors.name), fix));
-                }
+            let (ends, least) = ([0, items.len() - 1], if encoder.is_int8 { SAME_IN_INT8 } else { SAME });
+            let fresh =
+                encoder.encode(&ends.map(|row| &*items[row].text), Role::Document, &mut Progress::new(label, 2))?;
+            let cosine =
+                |(fresh, row): (&[f32], usize)| fresh.iter().zip(&stored[row * dim..]).map(|(a, b)| a * b).sum();
+            let far = fresh.chunks(dim).zip(ends).map(cosine).filter(|&cosine: &f32| cosine < least).count();
+            if far > usize::from(encoder.is_int8) {
+                bail!(problem(format!("{} does not hold this model's vectors of these texts", vectors.name), fix));
             }
             progress.advance(items.len() as u64);
             Ok(stored)

@@ -24,6 +24,7 @@ pub struct Encoder {
     arena: Arena,
     texts: usize,
     dim: Option<usize>,
+    pub is_int8: bool,
 }
 
 impl Encoder {
@@ -52,6 +53,7 @@ impl Encoder {
             arena,
             texts,
             dim: model.reading.dim,
+            is_int8: model.precision.in_encoding().forward,
         })
     }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Form, Run, SCORES, StageRecord};
-use crate::model::Pretrained;
+use crate::model::{Precision, Pretrained};
 use crate::recipe::Sampling;
 
 pub fn write(run: &Run, model: &Pretrained, form: Form) -> Result<String> {
@@ -65,6 +65,7 @@ fn describe(record: &StageRecord) -> String {
         .collect();
     let (name, steps, targets) = (&stage.name, record.steps(), json!(stage.targets));
     let options = [
+        (stage.precision != Precision::Bf16).then(|| format!("{} products", stage.precision)),
         (!stage.matryoshka.is_empty()).then(|| format!("Matryoshka widths {:?}", stage.matryoshka)),
         (stage.sampling != Sampling::Proportional).then(|| format!("sampling {}", json!(stage.sampling))),
         stage.mine.map(|mine| format!("negatives mined at ranks {}", mine.ranks)),

@@ -78,8 +78,9 @@ impl Manifest {
         let brief = |fingerprint: &str| fingerprint.chars().take(12).collect::<String>();
         let mut all = BTreeMap::new();
         let mut add = |prefix: &str, object: Value| {
-            let entries =
-                object.as_object().into_iter().flatten().filter(|(key, _)| *key != "data" && *key != "samples");
+            // The rows drawn stand for the first two, and the last only decides whether a stage starts.
+            let counts = |key: &str| !["data", "samples", "min_cosine"].contains(&key);
+            let entries = object.as_object().into_iter().flatten().filter(|(key, _)| counts(key));
             all.extend(entries.map(|(key, value)| (format!("{prefix}{key}"), value.clone())));
         };
         add("the model's ", json!({ "files": self.base.fingerprint.as_deref().map(brief) }));

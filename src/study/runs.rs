@@ -11,6 +11,7 @@ use super::report::{Report, Row};
 use crate::data::{self, LANGUAGES};
 use crate::error::problem;
 use crate::eval::distinct;
+use crate::model::Precision;
 use crate::recipe::Stage;
 use crate::run::{Drawn, LOG, Run, StageRecord};
 
@@ -49,6 +50,7 @@ fn describe(StageRecord { settings, drawn }: &StageRecord) -> String {
     words.extend((settings.epochs > 1 && settings.steps.is_none()).then(|| format!("{} epochs", settings.epochs)));
     let targets = &settings.targets;
     words.extend((*targets != Stage::default().targets).then(|| format!("LoRA on {} projections", targets.len())));
+    words.extend((settings.precision != Precision::Bf16).then(|| format!("{} products", settings.precision)));
     words.join(", ")
 }
 

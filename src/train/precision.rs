@@ -22,8 +22,10 @@ pub fn checked(
     let trainer = load(stage)?;
     let cosine = cosine(&trainer.gradient(&batch)?, &exact);
     let found = format!("the first batch's gradient in {} has a cosine of {cosine:.4} with bf16's", stage.precision);
-    let nearer = if stage.precision == Precision::Int8 { "int8-backward or bf16" } else { "bf16" };
-    let fix = format!("pass --precision {nearer}; or, to train this way all the same, --set min_cosine=-1");
+    let nearer = if stage.precision == Precision::Int8 { "int8-backward, or =bf16" } else { "bf16" };
+    // The advice names the stage, since an earlier one may be finished and would refuse another precision.
+    let fix =
+        format!("add --set {}.precision={nearer}; or, to train this way all the same, --set min_cosine=-1", stage.name);
     // A gradient that is not finite is left to step 1, which says so.
     ensure!(
         cosine.is_nan() || cosine >= stage.min_cosine,

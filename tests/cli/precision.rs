@@ -1,5 +1,7 @@
 //! `--precision`, as users meet it. The kernel and parity tests have its arithmetic.
 
+use kern_train::data::npy;
+
 use crate::world::{TRAIN, World, distance};
 
 #[test]
@@ -7,7 +9,7 @@ fn an_eight_bit_stage_checks_its_gradient_first_and_stops_if_that_is_far_off() {
     let world = World::with_model("llama");
     let train = format!("{TRAIN} --steps 2 --out run --precision");
     let refusal = world.fails(&format!("{train} int8 --set min_cosine=1"), "in int8 has a cosine of 0.9");
-    assert!(refusal.contains("--precision int8-backward or bf16") && world.log("run").is_empty());
+    assert!(refusal.contains("--set english.precision=int8-backward") && world.log("run").is_empty());
 
     // The advice works in the same folder, and the check leaves no trace in the first step.
     assert_eq!(world.succeeds(&format!("{train} int8-backward")).1.matches("has a cosine of 0.99").count(), 2);
@@ -16,6 +18,48 @@ fn an_eight_bit_stage_checks_its_gradient_first_and_stops_if_that_is_far_off() {
     let ratio = ours["gradient_norm"].as_f64().unwrap() / plain["gradient_norm"].as_f64().unwrap();
     assert!(ours["loss"] == plain["loss"] && ratio != 1.0 && (ratio - 1.0).abs() < 0.05, "{ratio}");
     world.fails(&format!("{train} bf16"), "precision was \"int8-backward\"");
+}
+
+#[test]
+fn either_advice_works_when_a_later_stage_fails_its_check() {
+    let world = World::with_model("llama");
+    let train = format!("{TRAIN} --steps 1 --precision int8 --set mixed.min_cosine=1 --out");
+    let refusal = world.fails(&format!("{train} run"), "stage 2 of 2");
+    world.copy("run", "copy");
+    for (run, advice) in [("run", "--set mixed.precision=bf16"), ("copy", "--set min_cosine=-1")] {
+        assert!(refusal.contains(advice.trim_end_matches("bf16")), "{refusal}");
+        assert!(world.succeeds(&format!("{train} {run} {advice}")).1.contains("english: already finished"));
+    }
+}
+
+#[test]
+fn the_model_card_and_an_experiments_table_say_which_stages_had_eight_bits() {
+    let world = World::with_model("llama");
+    world.write("one.toml", "data = ['en.jsonl']\nrow = [{ name = 'two', recipe = 'two.toml' }]");
+    let experiment = "experiment one.toml --device cpu --steps 1 --set mixed.precision=int8-backward --out study";
+    let table = world.succeeds(experiment).0;
+    world.succeeds("export study/two --out retriever");
+    for page in [table, world.read("retriever/README.md")] {
+        assert!(page.contains("int8-backward products") && !page.contains("bf16 products"), "{page}");
+    }
+}
+
+#[test]
+fn a_search_in_int8_allows_for_its_error_in_stored_vectors_but_not_for_other_vectors() {
+    let world = World::with_model("llama");
+    let exact = world.vectors("model");
+    let (documents, dim) = (&exact[exact.len() / 2..], exact.len() / 8);
+    // Real models give such cosines, the lowest for a text of one token. The tiny ones stay above 0.999.
+    let store = |cosines: [f32; 4]| {
+        let rows = documents.chunks(dim).zip(cosines).map(|(row, by)| Ok(row.iter().map(|x| x * by).collect()));
+        npy::write(&world.path("vectors.npy"), 4, dim, rows).unwrap();
+    };
+    let search = "search model texts.txt tea --device cpu --vectors vectors.npy";
+    store([0.8, 1.0, 1.0, 0.995]);
+    world.fails(search, "--precision");
+    world.succeeds(&format!("{search} --precision int8"));
+    store([0.8, 1.0, 1.0, 0.95]);
+    world.fails(&format!("{search} --precision int8"), "does not hold this model's vectors");
 }
 
 #[test]
