@@ -172,6 +172,7 @@ def compare_commands(ours: Ours, folder: Path) -> None:
         ratios = ", ".join(f"{per_step / seconds / rate:.2f} times {name}" for name, rate in training.items())
         note = f"{1e3 * seconds:.1f} ms a step, {outside:.1f} s outside them; {ratios}"
         report(f"kern-train, training, {precision}", per_step / seconds, note)
+    texts *= max(1, round(10 * encoding / words(texts)))  # enough that the loading's noise does not matter
     for precision in PRECISIONS[::2]:
         rate = words(texts) / ours.encode(folder, texts, precision)
         report(f"kern-train, encode, {precision}", rate, f"{rate / encoding:.2f} times")

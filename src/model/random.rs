@@ -80,6 +80,7 @@ pub fn write(folder: &Path, json: &Value) -> Result<()> {
     safetensors::serialize_to_file(tensors, None, &folder.join("model.safetensors"))?;
     let words: Value = (0..config.vocabulary).map(|id| (format!("w{id}"), id)).collect();
     let tokenizer = json!({
+        "added_tokens": [],
         "pre_tokenizer": { "type": "WhitespaceSplit" },
         "model": { "type": "WordLevel", "vocab": words, "unk_token": "w0" },
     });

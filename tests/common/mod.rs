@@ -5,7 +5,13 @@ use libtest_mimic::{Arguments, Trial};
 
 /// A test on the card, which is ignored where there is none.
 pub fn on_card(name: String, test: impl FnOnce(Device) + Send + 'static) -> Trial {
-    on(Choice::Cuda(0), name, test).with_ignored_flag(!has_card())
+    // Loading the kernels takes a simulator longer than most tests do.
+    thread_local!(static CARD: Device = Choice::Cuda(0).open().unwrap());
+    let run = move || {
+        test(CARD.with(Device::clone));
+        Ok(())
+    };
+    Trial::test(name, run).with_ignored_flag(!has_card())
 }
 
 pub fn on(choice: Choice, name: String, test: impl FnOnce(Device) + Send + 'static) -> Trial {
