@@ -7,12 +7,13 @@ use serde_json::json;
 
 use super::{Batch, Trainer};
 use crate::backend::{Choice, Device, Machine};
-use crate::model::{Adapter, Encoder, Pretrained, Projection, Role, Tokenizer, random};
+use crate::model::{Adapter, Encoder, Precision, Pretrained, Projection, Role, Tokenizer, random};
 use crate::progress::Progress;
 use crate::recipe::Stage;
 
-/// Family and head size. Between them they have both orders of a decoder's block.
-const MODELS: [(&str, usize); 2] = [("cohere2", 128), ("llama", 64)];
+/// Family, head size and precision. Between them they have both orders of a decoder's block.
+const MODELS: [(&str, usize, Precision); 3] =
+    [("cohere2", 128, Precision::Bf16), ("llama", 64, Precision::Bf16), ("cohere2", 64, Precision::Int8)];
 /// Tokens in each query, then in each document. They end in the middle of the kernels' tiles.
 const LENGTHS: [usize; 9] = [5, 17, 9, 150, 64, 33, 71, 20, 1];
 const QUERIES: usize = 3;
@@ -34,14 +35,14 @@ impl Gaps {
 
 pub fn compare(device: &Device) -> Result<Gaps> {
     let (cpu, mut gaps) = (Choice::Cpu.open()?, Gaps::default());
-    for (family, head) in MODELS {
+    for (family, head, precision) in MODELS {
         let folder = tempfile::tempdir()?;
         let config = json!({
             "model_type": family, "hidden_size": 320, "intermediate_size": 416, "num_hidden_layers": 2,
             "head_dim": head, "num_attention_heads": 256 / head, "num_key_value_heads": 1, "vocab_size": VOCABULARY,
         });
         random::write(folder.path(), &config)?;
-        let model = Pretrained::open(&folder.path().to_string_lossy(), None)?;
+        let model = Pretrained { precision, ..Pretrained::open(&folder.path().to_string_lossy(), None)? };
         let ([vectors, gradients], expected) = (outputs(device, model.clone())?, outputs(&cpu, model)?);
         gaps.vectors = gaps.vectors.max(worst_gap(&vectors, &expected[0]));
         gaps.gradients = gaps.gradients.max(worst_gap(&gradients, &expected[1]));
@@ -52,7 +53,8 @@ pub fn compare(device: &Device) -> Result<Gaps> {
 /// Each text's vector, and each adapter matrix's gradient as AdamW's first moment holds it.
 fn outputs(device: &Device, mut model: Pretrained) -> Result<[Vec<Vec<f32>>; 2]> {
     let (machine, rng) = (Machine { device: device.clone(), memory: None }, &mut ChaCha8Rng::seed_from_u64(0));
-    let stage = Stage { batch: QUERIES, targets: Projection::ALL.into(), temperature: 0.5, ..Stage::default() };
+    let (targets, precision) = (Projection::ALL.into(), model.precision);
+    let stage = Stage { batch: QUERIES, targets, precision, temperature: 0.5, ..Stage::default() };
     let mut adapter = Adapter::fresh(&model.config, &stage.targets, stage.rank, stage.alpha(), rng);
     adapter.pairs.values_mut().flat_map(|pair| &mut pair.b).for_each(|b| *b = rng.random_range(-0.02..0.02));
     model.adapter = adapter.clone();
