@@ -177,6 +177,11 @@ impl Stage {
     pub fn is_steered(&self) -> bool {
         self.keep_best || self.sampling == Sampling::Adaptive
     }
+
+    /// Whether its adapter depends on what its sources' languages are called.
+    pub fn goes_by_language(&self) -> bool {
+        self.keep_best || self.sampling != Sampling::Proportional
+    }
 }
 
 /// A stage goes by its name in `--stage` and `--set`, so the name must not look like a position or hold a dot.

@@ -93,6 +93,10 @@ impl Manifest {
                 .map(|drawn| format!("{} with fingerprint {}", drawn.rows, brief(&drawn.fingerprint)));
             add(&format!("stage {n}'s "), json!(stage.settings));
             add(&format!("stage {n}'s "), json!({ "rows of data": rows.collect::<Vec<_>>() }));
+            if stage.settings.goes_by_language() {
+                let languages = Vec::from_iter(stage.drawn.iter().map(|drawn| &drawn.label));
+                add(&format!("stage {n}'s "), json!({ "list of languages": languages }));
+            }
         }
         all
     }

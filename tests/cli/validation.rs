@@ -127,3 +127,16 @@ fn the_encoder_recipe_trains_with_its_prompts_and_keeps_the_best() {
     let reading = &world.read_json("run/run.json")["reading"];
     assert!(reading["query_prompt"] == "query: " && reading["document_prompt"] == "passage: ");
 }
+
+#[test]
+fn a_stage_that_goes_by_language_is_another_stage_under_other_languages() {
+    let world = World::with_model("mistral");
+    let train = |first: &str, second: &str, flags: &str| {
+        format!("--device cpu --model model --max-tokens 12 --data {first}=en.jsonl --data {second}=hi.jsonl {flags}")
+    };
+    let weighted = "--steps 1 --set sampling={weights={en=1,hi=3}} --out weighted";
+    world.succeeds(&train("en", "hi", weighted));
+    world.fails(&train("hi", "en", weighted), "stage 1's list of languages was");
+    world.succeeds(&train("en", "hi", "--steps 1 --out plain"));
+    assert!(world.succeeds(&train("hi", "en", "--steps 1 --out plain")).1.contains("already finished"));
+}
