@@ -91,7 +91,7 @@ impl Args {
         let options = Options { seed: self.seed, negatives: self.negatives, holdout: self.holdout };
         let loaded = data::load(&self.sources, &options)?;
         if let Some(file) = triplets {
-            write_triplets(file, loaded.iter().flat_map(|source| &source.rows))?;
+            write_lines(file, loaded.iter().flat_map(|source| &source.rows).map(line_of))?;
         }
         let (tested, most) = (Vec::from_iter(&tested), FEWEST_MEASURED.max(MEASURED / loaded.len()));
         let mut lines = vec![HEADER.map(String::from).to_vec()];
@@ -160,10 +160,12 @@ fn cells_of(fit: &Fit, rows: usize) -> [String; 3] {
     ]
 }
 
-pub(super) fn write_triplets<'a>(mut file: Output, rows: impl IntoIterator<Item = &'a Triplet>) -> Result<()> {
-    for row in rows {
-        let negatives: Vec<&str> = row.negatives.iter().map(|passage| &*passage.text).collect();
-        writeln!(file, "{}", json!({"query": row.query, "positive": row.positive.text, "negatives": negatives}))?;
-    }
+pub(super) fn line_of(row: &Triplet) -> Value {
+    let negatives: Vec<&str> = row.negatives.iter().map(|passage| &*passage.text).collect();
+    json!({"query": row.query, "positive": row.positive.text, "negatives": negatives})
+}
+
+pub(super) fn write_lines(mut file: Output, mut lines: impl Iterator<Item = Value>) -> Result<()> {
+    lines.try_for_each(|line| writeln!(file, "{line}"))?;
     file.finish()
 }

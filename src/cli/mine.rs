@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde_json::Value;
 
 use super::common::EncoderFlags;
-use super::data::write_triplets;
+use super::data::{line_of, write_lines};
 use super::eval::retriever;
-use crate::data::{self, Columns, Corpus, Options, Source};
+use crate::data::{self, Columns, Corpus, Detail, Loaded, Options, Source, Triplet};
 use crate::output::{self, Output};
 use crate::recipe::{Mining, Ranks};
 
@@ -25,7 +26,7 @@ pub struct Args {
     /// A file, a folder or a hub data set
     #[arg(value_name = "[LANG=]PATH")]
     source: Source,
-    /// Gets a line per row, with `query`, `positive` and `negatives`, hardest first
+    /// Gets a line per row, with `query`, `positive`, `negatives` (hardest first) and any `id` and `title`
     #[arg(long, value_name = "FILE.jsonl")]
     out: PathBuf,
     /// The most negatives for a row
@@ -51,10 +52,11 @@ impl Args {
         output::check_apart([&self.out], &[self.source.path.as_ref(), self.model.as_ref()])?;
         let file = Output::create(&self.out)?;
         let sources = [Source { columns: self.columns.unwrap_or_default(), ..self.source }];
-        let mut rows = data::load(&sources, &Options { seed: 0, negatives: 0, holdout: 0.0 })?.remove(0).rows;
+        let Loaded { mut rows, details, .. } =
+            data::load(&sources, &Options { seed: 0, negatives: 0, holdout: 0.0 })?.remove(0);
         let corpus = Corpus::of_source(&sources[0], &rows)?;
         let short = mining.mine(&mut *retriever(&self.model, &self.flags)?, &mut rows, &corpus, "mining")?;
-        write_triplets(file, &rows)?;
+        write_lines(file, rows.iter().zip(details).map(line))?;
         eprintln!("mined for {} rows among {} passages", rows.len(), corpus.len());
         if short > 0 {
             let (wanted, none) = (self.negatives, rows.iter().filter(|row| row.negatives.is_empty()).count());
@@ -63,4 +65,15 @@ impl Args {
         }
         Ok(())
     }
+}
+
+/// With the id and the title, without which a later `--holdout` would split articles and translations.
+fn line((row, Detail { id, title, .. }): (&Triplet, Detail)) -> Value {
+    let mut line = line_of(row);
+    for (key, text) in [("id", id), ("title", title)] {
+        if let Some(text) = text {
+            line[key] = text.into();
+        }
+    }
+    line
 }

@@ -44,13 +44,21 @@ impl Triplet {
     }
 }
 
-/// What the check-up needs to know of a row, and training does not.
-#[derive(Clone, Copy, Debug)]
+/// What the check-up and `mine` need to know of a row, and training does not.
+#[derive(Clone, Debug)]
 pub struct Detail {
     /// The bytes of the positive up to where it first holds a whole answer.
     pub answer_end: Option<usize>,
     /// Equal for a question and its translations.
     pub link: Option<u64>,
+    pub id: Option<String>,
+    pub title: Option<String>,
+}
+
+impl Detail {
+    fn of(row: &Example) -> Self {
+        Self { answer_end: row.answer_end, link: link(row), id: row.id.clone(), title: row.title.clone() }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -111,9 +119,7 @@ pub fn load_beside(sources: &[Source], others: &[Source], options: &Options) -> 
     let meanings = Meanings::new(contexts.iter().map(|context| &context.links));
     let stage = Stage { options, answers: answers(&contexts, &meanings), meanings, barred };
     let finish = |(((rows, mut loaded), examples), context): (((Vec<Drawn>, Loaded), _), _)| {
-        loaded
-            .details
-            .extend(rows.iter().map(|Drawn { row, .. }| Detail { answer_end: row.answer_end, link: link(row) }));
+        loaded.details.extend(rows.iter().map(|drawn| Detail::of(&drawn.row)));
         let shards: Vec<&[Drawn]> = rows.chunk_by(|a, b| a.shard == b.shard).collect();
         for (triplets, skipped) in each(shards.len(), |at| stage.triplets(shards[at], examples, context))? {
             loaded.rows.extend(triplets);

@@ -46,3 +46,21 @@ fn a_beir_sets_whole_corpus_is_searched_and_no_judged_answer_is_taken() {
     world.fails("mine bm25 set --margin 5 --out x.jsonl", "the margin is 5");
     world.fails("mine bm25 set --out set/corpus.jsonl", "is also a source");
 }
+
+#[test]
+fn mined_files_lose_the_same_articles_in_every_language_as_their_sources() {
+    let world = World::new();
+    for code in ["en", "hi"] {
+        let row = |n: usize| {
+            let (id, title) = (format!("56be85543aeaaa14118c{n:04}"), format!("Article {} in {code}", n / 3));
+            json!({"id": id, "title": title, "question": format!("{code} {n}"), "context": format!("{n} {code}")})
+        };
+        world.write(&format!("{code}.json"), &Value::from_iter((0..24).map(row)).to_string());
+        world.succeeds(&format!("mine bm25 {code}.json --negatives 1 --out {code}.jsonl"));
+    }
+    let [source, mined] = ["json", "jsonl"].map(|ending| {
+        world.succeeds(&format!("data en.{ending} hi.{ending} --holdout 0.25 --negatives 0 --triplets kept.jsonl"));
+        world.read("kept.jsonl")
+    });
+    assert_eq!((mined.lines().count(), mined), (36, source));
+}
