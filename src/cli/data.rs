@@ -98,7 +98,7 @@ impl Args {
         for (source, loaded) in self.sources.iter().zip(&loaded) {
             let checkup = Checkup::of(loaded, &tested, tokenizer.as_ref().map(|tokenizer| (tokenizer, most)))?;
             let Loaded { label, rows, usable, held, dropped, skipped, fingerprint, .. } = loaded;
-            checkup.findings().iter().for_each(|finding| eprintln!("warning: {label}: {finding}"));
+            checkup.findings().iter().for_each(|finding| eprintln!("warning: {label}: {}", finding.text));
             let (used, hard) = (rows.len(), rows.iter().filter(|row| !row.negatives.is_empty()).count());
             if self.json {
                 let counts = json!({

@@ -122,7 +122,7 @@ impl Args {
             self.out.unwrap_or_else(|| Path::new("runs").join(Path::new(name).file_name().unwrap_or("run".as_ref())));
         let machine = self.flags.machine()?;
         let job = Job::prepare(&machine, &recipe, only)?;
-        job.findings(&[])?.iter().for_each(|finding| eprintln!("warning: {finding}"));
+        job.findings(&[])?.iter().for_each(|finding| eprintln!("warning: {}", finding.text));
         job.run(&machine, &out, &[], &mut stdout())?;
         eprintln!("the run is in {}; `kern-train export` makes a model of it for other tools", out.display());
         Ok(())

@@ -57,9 +57,26 @@ pub struct Fit {
     pub answers_cut: Option<f64>,
 }
 
+/// Something that is likely to harm a run or flatter its scores.
+pub struct Finding {
+    pub topic: Topic,
+    /// Of two on one topic, the larger is worse.
+    pub size: f64,
+    pub text: String,
+}
+
+#[derive(PartialEq)]
+pub enum Topic {
+    Cut,
+    Words,
+    Duplicates,
+    /// With the set of this name.
+    Overlap(String),
+}
+
 /// What the rows are compared with: hashes of a set's questions and their ids, and of the passages that answer them.
 pub struct Tested {
-    name: SetName,
+    pub name: SetName,
     questions: HashSet<u64>,
     passages: HashSet<u64>,
 }
@@ -108,35 +125,52 @@ impl Checkup {
         })
     }
 
-    /// A sentence for each thing that is likely to harm a run or flatter its scores.
-    pub fn findings(&self) -> Vec<String> {
-        let (mut findings, rows) = (Vec::new(), self.rows);
-        if let Some(Fit { max_tokens, measured, tokens_per_word, passages_cut, answers_cut, .. }) = self.fit {
-            let sample = if measured < rows { format!(", judging by {measured} rows") } else { String::new() };
-            let cut = |what: &str, share: f64| {
-                let percent = 100.0 * share;
-                format!("the limit of {max_tokens} tokens {what} {percent:.0}% of the rows{sample}; see --max-tokens")
-            };
-            match answers_cut {
-                Some(share) if share >= MANY_ANSWERS_CUT => findings.push(cut("cuts off the answer in", share)),
-                None if passages_cut >= MANY_PASSAGES_CUT => findings.push(cut("cuts the passage in", passages_cut)),
-                _ => {}
-            }
-            if tokens_per_word >= MANY_TOKENS_PER_WORD {
-                findings.push(format!("a word takes {tokens_per_word:.1} tokens{sample}"));
-            }
+    pub fn findings(&self) -> Vec<Finding> {
+        let (mut findings, rows) = (self.fit.as_ref().map_or(Vec::new(), |fit| fit.findings(self.rows)), self.rows);
+        let share = |count: usize| count as f64 / rows as f64;
+        if share(self.duplicates) >= MANY_DUPLICATES {
+            let text = format!("{} of the {rows} rows repeat an earlier one", self.duplicates);
+            findings.push(Finding { topic: Topic::Duplicates, size: share(self.duplicates), text });
         }
-        if self.duplicates as f64 >= MANY_DUPLICATES * rows as f64 {
-            findings.push(format!("{} of the {rows} rows repeat an earlier one", self.duplicates));
-        }
-        findings.extend(self.overlaps.iter().map(|Overlap { set, questions, passages }| {
-            format!("of the {rows} rows, {questions} share their question with {set}, and {passages} their passage")
+        findings.extend(self.overlaps.iter().map(|Overlap { set, questions, passages }| Finding {
+            topic: Topic::Overlap(set.clone()),
+            size: (questions + passages) as f64,
+            text: format!(
+                "of the {rows} rows, {questions} share their question with {set}, and {passages} their passage"
+            ),
         }));
         findings
     }
 }
 
 impl Fit {
+    fn findings(&self, rows: usize) -> Vec<Finding> {
+        let Self { max_tokens, measured, tokens_per_word, passages_cut, with_answer, answers_cut } = *self;
+        let sample = if measured < rows { format!(", judging by {measured} rows") } else { String::new() };
+        let cut = |what: &str, size: f64, which: &str| {
+            let share = format!("{:.0}% of the rows{which}{sample}", 100.0 * size);
+            let text = format!("the limit of {max_tokens} tokens {what} in {share}; see --max-tokens");
+            Finding { topic: Topic::Cut, size, text }
+        };
+        let mut findings = Vec::new();
+        if let Some(share) = answers_cut.filter(|&share| share >= MANY_ANSWERS_CUT) {
+            findings.push(cut(
+                "cuts off the answer",
+                share,
+                if with_answer < measured { " that hold one" } else { "" },
+            ));
+        }
+        // A few rows with answers do not speak for the rest.
+        if 2 * with_answer < measured && passages_cut >= MANY_PASSAGES_CUT {
+            findings.push(cut("cuts the passage", passages_cut, ""));
+        }
+        if tokens_per_word >= MANY_TOKENS_PER_WORD {
+            let text = format!("a word takes {tokens_per_word:.1} tokens{sample}");
+            findings.push(Finding { topic: Topic::Words, size: tokens_per_word, text });
+        }
+        findings
+    }
+
     /// Measures the passages with the lowest hashes, which are a uniform sample, and all their rows.
     fn of(source: &Loaded, hashes: &[[u64; 2]], tokenizer: &Tokenizer, most: usize) -> Result<Self> {
         let mut rows_of = BTreeMap::<u64, Vec<usize>>::new();

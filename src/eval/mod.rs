@@ -12,7 +12,7 @@ pub mod table;
 pub mod trec;
 
 pub use bm25::Bm25;
-pub use checkup::{Checkup, Fit, Tested};
+pub use checkup::{Checkup, Finding, Fit, Tested, Topic};
 pub use dense::Stored;
 pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
 #[cfg(test)]

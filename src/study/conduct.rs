@@ -13,7 +13,7 @@ use super::folder::{Folder, model_key, set_key};
 use super::report::{Report, Row};
 use crate::backend::Machine;
 use crate::data;
-use crate::eval::{self, Bm25, Retriever, Sets, Suite, SuiteScores, Tested, distinct};
+use crate::eval::{self, Bm25, Retriever, Sets, Suite, SuiteScores, Tested, Topic, distinct, list};
 use crate::model::{Encoder, Pretrained};
 use crate::run::Run;
 use crate::train::Job;
@@ -28,6 +28,8 @@ struct Study<'a> {
     models: Vec<Option<Pretrained>>,
     /// Sets, and each one's key in the saved scores.
     groups: Vec<(Sets, Vec<u64>)>,
+    /// Sentences on what the check-up found the rows to share with the sets.
+    leaks: Vec<String>,
 }
 
 /// What a trial gives.
@@ -91,10 +93,10 @@ impl<'a> Study<'a> {
         };
         let groups: Vec<(Sets, _)> = suites.chain(own.into_iter().map(Ok)).map(keyed).collect::<Result<_>>()?;
         let tested = groups.iter().flat_map(|(sets, _)| &sets.tasks).map(Tested::of).collect::<Result<Vec<_>>>()?;
-        for (trial, job) in trials.iter().zip(&jobs).filter_map(|(trial, job)| Some((trial, job.as_ref()?))) {
-            job.findings(&tested)?.iter().for_each(|finding| eprintln!("warning: {}: {finding}", trial.place()));
-        }
-        Ok((Self { experiment, machine, folder, trials, models, groups }, jobs))
+        let trained = trials.iter().zip(&jobs).filter_map(|(trial, job)| Some((trial, job.as_ref()?)));
+        let leaks =
+            trained.filter_map(|(trial, job)| check_up(trial, job, &tested).transpose()).collect::<Result<_>>()?;
+        Ok((Self { experiment, machine, folder, trials, models, groups, leaks }, jobs))
     }
 
     /// A hash of all that decides the results.
@@ -174,7 +176,7 @@ impl<'a> Study<'a> {
     /// Writes the report on all that is posted. Rows are compared only once every trial is.
     fn report(&self, crew: &Crew, clusters: &Clusters) -> Result<Report> {
         let _desk = crew.desk()?;
-        let (mut rows, mut notes, mut missing) = (vec![None::<Row>; self.models.len()], Vec::new(), 0);
+        let (mut rows, mut notes, mut missing) = (vec![None::<Row>; self.models.len()], self.leaks.clone(), 0);
         for trial in &self.trials {
             let Some(Outcome { row, overlaps }) = crew.result(&trial.name)? else {
                 missing += 1;
@@ -197,4 +199,14 @@ impl<'a> Study<'a> {
         self.folder.save(&report)?;
         Ok(report)
     }
+}
+
+/// Warns of each finding. Returns a sentence for the report if the job's rows share anything with the `tested` sets.
+fn check_up(trial: &Trial, job: &Job, tested: &[Tested]) -> Result<Option<String>> {
+    let findings = job.findings(tested)?;
+    findings.iter().for_each(|finding| eprintln!("warning: {}: {}", trial.place(), finding.text));
+    let is_shared = |set: &String| findings.iter().any(|it| matches!(&it.topic, Topic::Overlap(with) if with == set));
+    let sets = list(tested.iter().map(|set| set.name.to_string()).filter(is_shared));
+    let shared = "questions, translated questions or passages";
+    Ok((!sets.is_empty()).then(|| format!(" Row {} trains on {shared} of {sets}, which may flatter it.", trial.name)))
 }

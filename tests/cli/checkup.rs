@@ -59,3 +59,31 @@ fn training_names_what_matters_before_its_first_step_and_else_nothing() {
     }
     assert!(!world.succeeds("--model model --data en.jsonl --steps 1 --out clean").1.contains("warning"));
 }
+
+#[test]
+fn no_overlap_hides_another_and_the_report_names_each() {
+    let world = world();
+    let row = |id, question, context| json!({"id": id, "question": question, "context": context});
+    world.write("test1.json", &json!([row(ID, "translated", "other")]).to_string());
+    world.write("test2.json", &json!([row("1", "new", "छोटा,सा")]).to_string());
+    world.write("few.json", &json!([row("1", "unrelated", "छोटा,सा")]).to_string());
+    world.write("recipe.toml", "model = 'model'\nsteps = 1\ndata = ['hi=few.json', 'hi=rows.json']");
+    let sets = "data = ['test1.json', 'en.jsonl', 'test2.json']";
+    world.write("study.toml", &format!("{sets}\nrow = [{{ name = 'a', recipe = 'recipe.toml' }}]"));
+    let (table, stderr) = world.succeeds("experiment study.toml --device cpu --out study");
+    for finding in ["1 share their question with test1,", "with test2, and 2 their passage"] {
+        assert!(stderr.contains(finding), "{stderr}");
+    }
+    assert!(table.contains("Row a trains on") && table.contains("passages of test1, test2, which"), "{table}");
+}
+
+#[test]
+fn a_few_rows_with_answers_do_not_speak_for_the_rest() {
+    let world = world();
+    let row = |answer| json!({"question": answer, "context": "a b c d e f", "answers": [answer]});
+    for (first, expected) in [("a", "cuts the passage in 100%"), ("f", "answer in 100% of the rows that hold one")] {
+        world.write("rows.json", &json!([first, "x", "y"].map(row)).to_string());
+        let (_, stderr) = world.succeeds("data rows.json --model model --max-tokens 4");
+        assert!(stderr.contains(expected), "{stderr}");
+    }
+}
