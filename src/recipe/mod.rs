@@ -188,12 +188,7 @@ impl Recipe {
     }
 
     fn check_validation(&self, stage: &Stage) -> Result<()> {
-        let needs = [
-            (stage.sampling == Sampling::Adaptive, "adaptive sampling"),
-            (stage.keep_best, "keep_best"),
-            (stage.validate_every.is_some_and(|every| every > 0), "validate_every"),
-        ];
-        let Some((_, need)) = needs.into_iter().find(|&(is_set, _)| is_set) else { return Ok(()) };
+        let Some(need) = stage.needs_validation() else { return Ok(()) };
         ensure!(self.holdout > 0.0, problem(format!("{need} needs held-out rows"), "pass --holdout, as in 0.05"));
         let cause = format!("{need} needs validation, and validate_every is 0");
         ensure!(stage.validate_every != Some(0), problem(cause, "leave one of them out"));

@@ -178,6 +178,16 @@ impl Stage {
         self.keep_best || self.sampling == Sampling::Adaptive
     }
 
+    /// The setting that makes no sense without validation, if it has one.
+    pub fn needs_validation(&self) -> Option<&'static str> {
+        let needs = [
+            (self.sampling == Sampling::Adaptive, "adaptive sampling"),
+            (self.keep_best, "keep_best"),
+            (self.validate_every.is_some_and(|every| every > 0), "validate_every"),
+        ];
+        needs.into_iter().find_map(|(is_set, need)| is_set.then_some(need))
+    }
+
     /// Whether its adapter depends on what its sources' languages are called.
     pub fn goes_by_language(&self) -> bool {
         self.keep_best || self.sampling != Sampling::Proportional

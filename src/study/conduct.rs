@@ -109,18 +109,23 @@ impl<'a> Study<'a> {
         Ok(data::hash(&json!([trials, models, runs, sets]).to_string()))
     }
 
-    /// Refuses the folder of any trial that holds something else, and leaves each run with its present settings.
+    /// Refuses any trial whose folder holds something else, or whose seed leaves it nothing to validate on.
+    /// Leaves each run with its present settings.
     fn claim_runs(&self, jobs: &[Option<Job>]) -> Result<()> {
         self.trials.iter().enumerate().try_for_each(|(at, trial)| {
             let path = self.folder.path.join(&trial.name);
             let claimed = match (jobs.get(at), &trial.recipe) {
-                (Some(Some(job)), _) => job.claim(&path),
+                (Some(Some(job)), _) => job.claim(&path).map(drop),
                 (_, Some(recipe)) if path.exists() => {
-                    Job::prepare(self.machine, recipe, None).and_then(|job| job.claim(&path))
+                    Job::prepare(self.machine, recipe, None).and_then(|job| job.claim(&path)).map(drop)
                 }
-                _ => return Ok(()),
+                // Each seed holds out other articles, which may have too few passages.
+                (_, Some(recipe)) if recipe.stages.iter().any(|stage| stage.needs_validation().is_some()) => {
+                    Job::prepare(self.machine, recipe, None).map(drop)
+                }
+                _ => Ok(()),
             };
-            claimed.map(drop).with_context(|| trial.place())
+            claimed.with_context(|| trial.place())
         })
     }
 

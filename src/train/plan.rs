@@ -8,7 +8,7 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 
 use super::count::{Count, Known, Texts, tokens_per_row};
-use super::{Job, Trainer, check_shape, load_data, open_model};
+use super::{Job, Trainer, Validation, check_shape, load_data, open_model};
 use crate::backend::Choice;
 use crate::data::{self, Loaded, Purpose, Source};
 use crate::eval::table::{align, one_line};
@@ -57,6 +57,9 @@ impl Plan {
             check_shape(stage, &model.config)?;
             let (title, identity) = (format!("{name}: {}", stage.name), identity(recipe, index));
             let rows = self.read(recipe, stage)?;
+            if rows.loaded.len() == stage.data.len() {
+                Validation::check(stage, &rows.loaded, &tokenizer)?;
+            }
             let held_out = rows.loaded.iter().filter_map(|source| source.held_out.as_ref()).map(Texts::of);
             let unread = (recipe.holdout > 0.0 && rows.loaded.len() < stage.data.len()).then_some(Texts::Unread(None));
             for texts in held_out.chain(unread.map(Ok)) {

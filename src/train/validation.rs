@@ -49,7 +49,7 @@ impl<'a> Validation<'a> {
         let tokens = tokens_per_row(tokenizer, stage, sources, seed, number)? * rows as f64 * stage.epochs_for(rows);
         let mut affordable = 0;
         for &passages in stage.validation_passages.as_ref().map_or(&PASSAGES[..], std::slice::from_ref) {
-            validation.sets = draw(stage, sources, tokenizer, passages)?;
+            validation.sets = draw(sources, tokenizer, passages)?;
             let cost: usize = validation.sets.values().flat_map(|set| &set.texts).map(Vec::len).sum();
             affordable = (SHARE * tokens / cost as f64) as usize;
             if affordable >= stage.validate_every.map_or(ENOUGH, |every| steps.div_ceil(every)) {
@@ -63,10 +63,23 @@ impl<'a> Validation<'a> {
         Ok(validation)
     }
 
-    /// Refuses a stage that depends on validation, and lacks the rows for it.
+    /// Refuses a stage that asks for validation, and lacks the rows or the steps for it.
     pub fn check(stage: &Stage, sources: &[Loaded], tokenizer: &Tokenizer) -> Result<()> {
-        let fewest = stage.validation_passages.unwrap_or(PASSAGES[PASSAGES.len() - 1]);
-        if stage.is_steered() { draw(stage, sources, tokenizer, fewest).map(drop) } else { Ok(()) }
+        let Some(need) = stage.needs_validation() else { return Ok(()) };
+        let (name, steps) = (&stage.name, stage.steps_for(sources.iter().map(|source| source.rows.len()).sum()));
+        let cause = format!("stage {name} has {steps} steps and validates only after the last, too late for {need}");
+        let is_in_time = !stage.is_steered() || stage.validate_every.is_none_or(|every| every < steps);
+        ensure!(is_in_time, problem(cause, "lower validate_every, or leave it out"));
+
+        let sets = draw(sources, tokenizer, stage.validation_passages.unwrap_or(PASSAGES[PASSAGES.len() - 1]))?;
+        let lacking = sources.iter().map(|source| &*source.label).find(|language| !sets.contains_key(language));
+        let cause = match lacking {
+            Some(language) if stage.sampling == Sampling::Adaptive => format!("{language} has under 2"),
+            _ if sets.is_empty() => "no language has 2".into(),
+            _ => return Ok(()),
+        };
+        let cause = format!("stage {name} uses {need}, and {cause} held-out passages");
+        Err(problem(cause, "raise --holdout, or give it more data"))
     }
 
     /// The stage's steps, in runs that each end with a validation if there is any.
@@ -111,22 +124,18 @@ impl<'a> Validation<'a> {
 }
 
 /// The languages that have passages to tell apart, with up to `passages` each.
-fn draw<'a>(
-    stage: &Stage,
-    sources: &'a [Loaded],
-    tokenizer: &Tokenizer,
-    passages: usize,
-) -> Result<BTreeMap<&'a str, Held>> {
+fn draw<'a>(sources: &'a [Loaded], tokenizer: &Tokenizer, passages: usize) -> Result<BTreeMap<&'a str, Held>> {
     let (mut tasks, mut sets) = (BTreeMap::<&str, Vec<&Task>>::new(), BTreeMap::new());
-    sources.iter().for_each(|source| tasks.entry(&source.label).or_default().extend(&source.held_out));
-    let (name, fix) = (&stage.name, "raise --holdout, or give it more data");
+    for (source, task) in sources.iter().filter_map(|source| Some((source, source.held_out.as_ref()?))) {
+        // A file that is listed twice holds out the same questions twice.
+        let known = tasks.entry(&source.label).or_default();
+        if known.iter().all(|known| known.judgements != task.judgements) {
+            known.push(task);
+        }
+    }
     for (language, tasks) in tasks {
         let set = Held::draw(tokenizer, &tasks, passages)?;
-        let cause = format!("stage {name} samples by validation loss, and {language} has under 2 held-out passages");
-        ensure!(set.passages() > 1 || stage.sampling != Sampling::Adaptive, problem(cause, fix));
         sets.extend((set.passages() > 1).then_some((language, set)));
     }
-    let cause = format!("stage {name} keeps its best checkpoint, and no language has 2 held-out passages");
-    ensure!(!sets.is_empty() || !stage.keep_best, problem(cause, fix));
     Ok(sets)
 }

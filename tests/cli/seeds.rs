@@ -115,3 +115,17 @@ fn the_quickstarts_two_recipes_have_the_same_rows_and_steps() {
     };
     assert_eq!([steps("staged"), steps("joint"), steps("joint.seed-44")], [vec![16, 16], vec![32], vec![32]]);
 }
+
+#[test]
+fn a_later_seed_that_holds_out_too_little_is_refused_before_any_training() {
+    let world = world();
+    // One of the two articles is held out, and only the second has passages to tell apart.
+    world.write("rows.csv", "title,question,context\nshort,q1,tea\nlong,q2,river\nlong,q3,stone\n");
+    world.write("best.toml", "model = 'model'\ndata = 'rows.csv'\nholdout = 0.5\nkeep_best = true");
+    let held = |seed: &u64| world.json(&format!("data rows.csv --holdout 0.5 --seed {seed}"))[0]["held_out"].clone();
+    let [good, bad] = [2, 1].map(|rows| (0..20).find(|seed| held(seed) == rows).unwrap());
+    let rest = "data = ['en.jsonl']\nrow = [{ name = 'a', recipe = 'best.toml' }]";
+    world.write("study.toml", &format!("seeds = [{good}, {bad}]\n{rest}"));
+    let stderr = world.fails("experiment study.toml --out study", "no language has 2 held-out passages");
+    assert!(stderr.contains(&format!("row a.seed-{bad}")) && !stderr.contains("stage 1 of 1"), "{stderr}");
+}

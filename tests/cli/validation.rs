@@ -105,6 +105,9 @@ fn an_impossible_request_is_refused_before_anything_is_written() {
         ("--set keep_best=true --holdout 0.25 --set validate_every=0", "validate_every is 0"),
         ("--set mixed.sampling=adaptive --holdout 0.125", "hi has under 2 held-out passages"),
         ("--set mixed.keep_best=true --holdout 0.01", "no language has 2 held-out passages"),
+        ("--set mixed.keep_best=true --holdout 0.01 --dry-run", "no language has 2 held-out passages"),
+        ("--set validate_every=2 --holdout 0.01", "validate_every, and no language has 2"),
+        ("--set keep_best=true --holdout 0.25 --set validate_every=6", "has 6 steps and validates only after the last"),
         ("--set mine=true --set negatives=0", "mine: no negatives are asked for"),
         ("--set mixed.mine={margin=1}", "stage mixed: mine: the margin is 1"),
         ("--set matryoshka=[8,4096]", "a matryoshka width of 4096"),
@@ -139,4 +142,15 @@ fn a_stage_that_goes_by_language_is_another_stage_under_other_languages() {
     world.fails(&train("hi", "en", weighted), "stage 1's list of languages was");
     world.succeeds(&train("en", "hi", "--steps 1 --out plain"));
     assert!(world.succeeds(&train("hi", "en", "--steps 1 --out plain")).1.contains("already finished"));
+}
+
+#[test]
+fn a_file_that_is_listed_twice_is_validated_on_as_if_once() {
+    let world = World::with_model("mistral");
+    let row = |n: usize| json!({ "query": format!("{n} bees"), "positive": format!("{} hives", n / 3) });
+    world.write("rows.json", &Value::from_iter((0..24).map(row)).to_string());
+    let train = "--device cpu --model model --data en=rows.json --holdout 0.5 --steps 1 --lr 0";
+    world.succeeds(&format!("{train} --out once"));
+    world.succeeds(&format!("{train} --data en=rows.json --out twice"));
+    assert_eq!(validations(&world, "twice", "train"), validations(&world, "once", "train"));
 }
