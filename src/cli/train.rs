@@ -22,7 +22,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct Args {
-    /// quickstart, a1 to a5, a5-adaptive, e5, or a TOML file. The flags below override it in every stage
+    /// quickstart, a1 to a5, a5-adaptive, a5-joint, a5-reversed, e5, or a TOML file. The flags below override it in every stage
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<String>,
     /// Run only this stage, on the finished earlier ones in --out

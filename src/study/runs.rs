@@ -12,7 +12,7 @@ use crate::data::{self, LANGUAGES};
 use crate::error::problem;
 use crate::eval::distinct;
 use crate::model::Precision;
-use crate::recipe::Stage;
+use crate::recipe::{Sampling, Stage};
 use crate::run::{Drawn, LOG, Run, StageRecord};
 
 impl Row {
@@ -51,6 +51,14 @@ fn describe(StageRecord { settings, drawn }: &StageRecord) -> String {
     let targets = &settings.targets;
     words.extend((*targets != Stage::default().targets).then(|| format!("LoRA on {} projections", targets.len())));
     words.extend((settings.precision != Precision::Bf16).then(|| format!("{} products", settings.precision)));
+    words.extend(match settings.sampling {
+        Sampling::Proportional => None,
+        Sampling::Adaptive => Some("adaptive sampling".into()),
+        Sampling::Temperature(temperature) => Some(format!("sampling at temperature {temperature}")),
+        Sampling::Weights(_) => Some("weighted sampling".into()),
+    });
+    words.extend(settings.mine.map(|_| "mined negatives".into()));
+    words.extend(settings.keep_best.then(|| "best checkpoint".into()));
     words.join(", ")
 }
 
@@ -95,4 +103,17 @@ impl Report {
 
 fn is_study(folder: &Path) -> bool {
     folder.join(RESULTS).is_file()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stage_is_described_with_what_sets_it_apart_from_one_on_the_same_rows() {
+        let settings = Stage { sampling: Sampling::Adaptive, keep_best: true, ..Stage::default() };
+        let drawn = ["en", "hi", "ta"].map(|label| Drawn { label: label.into(), rows: 1000, fingerprint: "".into() });
+        let words = describe(&StageRecord { settings, drawn: drawn.into() });
+        assert_eq!(words, "en 1K + Indic 2K, adaptive sampling, best checkpoint");
+    }
 }
