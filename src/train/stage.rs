@@ -6,15 +6,16 @@ use anyhow::{Context, Result, bail};
 
 use super::batch::Batch;
 use super::interrupt::Interrupt;
-use super::meter::Meter;
-use super::sampler::Sampler;
+use super::meter::{Line, Meter};
+use super::sampler::{Row, Sampler};
 use super::start::Start;
-use super::step;
-use super::validation::Validation;
+use super::step::{self, Trainer};
+use super::validation::{Scores, Validation};
 use crate::backend::Machine;
 use crate::data::{self, Loaded};
 use crate::model::{Tokenizer, ahead};
-use crate::run::{Checkpoint, Position, Writer};
+use crate::recipe::Stage;
+use crate::run::{Checkpoint, Position, Steering, Writer};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(240);
 
@@ -28,55 +29,101 @@ pub fn train(
 ) -> Result<()> {
     let (record, seed) = (writer.run.manifest.stages[number - 1].clone(), writer.run.manifest.seed);
     let (stage, steps) = (&record.settings, record.steps());
-    let Start { trainer, position, mut steering, sources } = Start::new(machine, writer, number, tokenizer, sources)?;
-    let (config, done, place) = (&trainer.network.config, position.step, || format!("stage {}", stage.name));
-    let validation = Validation::new(stage, &sources, tokenizer, seed, number)?;
-    let mut sampler = Sampler::new(stage, &sources, seed, number);
-    let (interrupt, mut meter, mut last_save) =
-        (Interrupt::catch()?, Meter::new(&stage.name, done, steps), Instant::now());
+    let Start { trainer, position, steering, sources } = Start::new(machine, writer, number, tokenizer, sources)?;
+    let (sources, done) = (&*sources, position.step);
+    let validation = Validation::new(stage, sources, tokenizer, seed, number)?;
+    let mut sampler = Sampler::new(stage, sources, seed, number);
+    let (interrupt, meter, last_save) = (Interrupt::catch()?, Meter::new(&stage.name, done, steps), Instant::now());
+    let mut underway =
+        Underway { stage, steps, sources, writer, trainer, position, steering, meter, interrupt, last_save };
 
     // A validation can change the batches after it, so none is prepared across one.
     for (index, span) in validation.spans().enumerate() {
         let (last, weights) = (*span.end(), sampler.weights());
         // The steps that a checkpoint holds are drawn again, which leaves the sampler as it was then.
         let drawn = span.map(|step| (step, sampler.draw())).filter(|&(step, _)| step > done);
-        let prepared = drawn.map(|(step, rows)| (step, Batch::drawn(tokenizer, &sources, &rows), rows));
+        let prepared = drawn.map(|(step, rows)| (step, Batch::drawn(tokenizer, sources, &rows), rows));
         ahead(prepared, |(step, batch, rows)| {
-            let (batch, rate) = (batch?, step::rate(stage, step, steps));
-            let outcome = trainer.step(&batch, step, rate).with_context(place)?;
-            let labels: Vec<&str> = rows.iter().map(|&(source, _)| sources[source].label.as_str()).collect();
-            let mut line = meter.record(step, rate, batch.tokens(), &labels, &outcome);
+            let mut line = underway.learn(step, &batch?, &rows)?;
             line.weights.clone_from(&weights);
             if step == last {
-                line.validation = meter.validated(validation.run(&trainer, &mut steering).with_context(place)?);
+                line.validation = underway.validate(&validation)?;
             }
-            writer.log(&serde_json::to_value(line)?)?;
-
-            let is_interrupted = interrupt.happened();
-            if is_interrupted || last_save.elapsed() >= CHECKPOINT_INTERVAL {
-                let (position, steering) = (Position { step, ..position }, steering.clone());
-                writer.save_checkpoint(config, &Checkpoint { position, state: trainer.state()?, steering })?;
-                last_save = Instant::now();
-            }
-            if is_interrupted {
-                bail!("stopped after step {step} of stage {}, which is saved; the same command carries on", stage.name);
-            }
-            Ok(())
+            underway.record(&line)
         })?;
-        validation.losses(&steering, index).into_iter().for_each(|losses| sampler.follow(losses));
+        if let Some(losses) = validation.losses(&underway.steering, index) {
+            sampler.follow(losses);
+        }
     }
-    let mut summary = meter.finish();
+    underway.finish(&validation, sampler.seen())
+}
 
-    let [mut adapter, ..] = trainer.state()?;
-    if let Some(step) = validation.best_step(&steering) {
-        summary += &format!("kept the adapter of step {step}, whose mean validation loss was the lowest\n");
-        adapter = steering.best;
+/// What lasts from step to step.
+struct Underway<'a> {
+    stage: &'a Stage,
+    steps: usize,
+    sources: &'a [Loaded],
+    writer: &'a mut Writer,
+    trainer: Trainer,
+    /// After the latest step.
+    position: Position,
+    steering: Steering,
+    meter: Meter<'a>,
+    interrupt: Interrupt,
+    last_save: Instant,
+}
+
+impl<'a> Underway<'a> {
+    fn place(&self) -> String {
+        format!("stage {}", self.stage.name)
     }
-    let queries = sampler.seen().map(|(source, row)| data::hash(&sources[source].rows[row].query)).collect();
-    writer.finish_stage(number, config, &adapter, queries)?;
-    if interrupt.happened() {
-        bail!("stopped after stage {}, which is finished; the same command carries on", stage.name);
+
+    fn learn(&mut self, step: usize, batch: &Batch, rows: &[Row]) -> Result<Line<'a>> {
+        let rate = step::rate(self.stage, step, self.steps);
+        let outcome = self.trainer.step(batch, step, rate).with_context(|| self.place())?;
+        self.position.step = step;
+        let labels: Vec<&str> = rows.iter().map(|&(source, _)| self.sources[source].label.as_str()).collect();
+        Ok(self.meter.record(step, rate, batch.tokens(), &labels, &outcome))
     }
-    eprint!("{summary}");
-    Ok(())
+
+    fn validate(&mut self, validation: &Validation<'a>) -> Result<Scores<'a>> {
+        let scores = validation.run(&self.trainer, &mut self.steering).with_context(|| self.place())?;
+        Ok(self.meter.validated(scores))
+    }
+
+    /// Logs the latest step, and saves a checkpoint if one is due. After an interrupt, that ends the job.
+    fn record(&mut self, line: &Line) -> Result<()> {
+        self.writer.log(&serde_json::to_value(line)?)?;
+        let (is_interrupted, position) = (self.interrupt.happened(), self.position);
+        if is_interrupted || self.last_save.elapsed() >= CHECKPOINT_INTERVAL {
+            let checkpoint = Checkpoint { position, state: self.trainer.state()?, steering: self.steering.clone() };
+            self.writer.save_checkpoint(&self.trainer.network.config, &checkpoint)?;
+            self.last_save = Instant::now();
+        }
+        if is_interrupted {
+            bail!(
+                "stopped after step {} of {}, which is saved; the same command carries on",
+                position.step,
+                self.place()
+            );
+        }
+        Ok(())
+    }
+
+    /// Saves the last adapter or the best, with the queries of the rows that were `seen`.
+    fn finish(self, validation: &Validation, seen: impl Iterator<Item = Row>) -> Result<()> {
+        let (place, mut summary) = (self.place(), self.meter.finish());
+        let [mut adapter, ..] = self.trainer.state()?;
+        if let Some(step) = validation.best_step(&self.steering) {
+            summary += &format!("kept the adapter of step {step}, whose mean validation loss was the lowest\n");
+            adapter = self.steering.best;
+        }
+        let queries = seen.map(|(source, row)| data::hash(&self.sources[source].rows[row].query)).collect();
+        self.writer.finish_stage(self.position.stage, &self.trainer.network.config, &adapter, queries)?;
+        if self.interrupt.happened() {
+            bail!("stopped after {place}, which is finished; the same command carries on");
+        }
+        eprint!("{summary}");
+        Ok(())
+    }
 }
