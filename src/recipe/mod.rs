@@ -1,5 +1,6 @@
 //! Recipes: TOML in, checked values out. A file's lines and the command's flags all go through `Recipe::set`.
 
+pub mod file;
 mod mining;
 mod sampling;
 mod stage;
@@ -16,6 +17,7 @@ use toml::{Spanned, Value};
 use crate::data::Source;
 use crate::error::problem;
 use crate::model::Overrides;
+use file::{beside, line_of, syntax_error, text_of};
 pub use mining::{Mine, Mining, Ranks};
 pub use sampling::Sampling;
 pub use stage::Stage;
@@ -71,12 +73,7 @@ impl Recipe {
 
     /// A built-in recipe or a file. Paths in a file are tried beside it first.
     pub fn open(name: &str) -> Result<Self> {
-        if let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) {
-            return Self::parse(name, text);
-        }
-        let fix = format!("give a TOML file, or one of {}", BUILT_IN.map(|(name, _)| name).join(", "));
-        let text = std::fs::read_to_string(name).map_err(|error| problem(format!("recipe {name}: {error}"), fix))?;
-        let mut recipe = Self::parse(name, &text)?;
+        let mut recipe = Self::parse(name, &text_of("recipe", name, &BUILT_IN)?)?;
         let sources = recipe.stages.iter_mut().flat_map(|stage| &mut stage.data).chain(&mut recipe.eval);
         for path in sources.map(|source| &mut source.path).chain([&mut recipe.model]) {
             *path = beside(name.as_ref(), path, Path::exists);
@@ -86,10 +83,7 @@ impl Recipe {
 
     fn parse(file: &str, text: &str) -> Result<Self> {
         let place = |offset: usize| line_of(file, text, offset);
-        let syntax = |error: toml::de::Error| {
-            let line = place(error.span().map_or(0, |span| span.start));
-            problem(format!("{line}: {}", error.message()), "correct the TOML there; text needs quotes")
-        };
+        let syntax = |error| syntax_error(file, text, &error);
         let apply = |table: DeTable, set: &mut dyn FnMut(&str, Value) -> Result<()>| {
             // `samples` resets the sources' own numbers, so it must come before them.
             let mut entries: Vec<_> = table.into_iter().collect();
@@ -208,17 +202,6 @@ impl Recipe {
         }
         Ok(())
     }
-}
-
-/// A path written in `file`: what is beside the file if that `fits`, and else the path as it is.
-pub fn beside(file: &Path, path: &str, fits: fn(&Path) -> bool) -> String {
-    let beside = file.with_file_name(path);
-    if !path.is_empty() && fits(&beside) { beside.display().to_string() } else { path.into() }
-}
-
-/// `FILE:LINE` for a byte of a TOML file's text.
-pub fn line_of(file: &str, text: &str, offset: usize) -> String {
-    format!("{file}:{}", text[..offset].matches('\n').count() + 1)
 }
 
 #[cfg(test)]

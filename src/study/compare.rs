@@ -1,13 +1,11 @@
 //! What a study's scores show: an interval for each mean, and a paired test for each comparison of two rows.
 
-use std::collections::HashMap;
-
 use serde::{Deserialize, Serialize};
 
+use super::clusters::Clusters;
 use super::report::{Column, Report, Row};
 use super::statistics::{ALPHA, Estimate, Sample, Test, holm};
-use crate::data::{self, Task};
-use crate::eval::{Metric, Scores, SetName, Sets};
+use crate::eval::{Metric, Scores, SetName};
 
 /// Of a row's mean over a suite, or over one of its languages.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,47 +29,6 @@ pub struct Comparison {
     pub difference: Estimate,
     /// The overall p, adjusted for all of the study's comparisons.
     pub adjusted_p: Option<f64>,
-}
-
-/// For each set of each suite, the cluster of each query in the order of their ids.
-pub(super) struct Clusters(HashMap<(String, SetName), Vec<usize>>);
-
-impl Clusters {
-    pub fn of<'a>(suites: impl Iterator<Item = &'a Sets>) -> Self {
-        let of_suite = |sets: &'a Sets| {
-            sets.tasks.iter().map(|task| (sets.name.clone(), SetName::of(task))).zip(clusters(&sets.tasks))
-        };
-        Self(suites.flat_map(of_suite).collect())
-    }
-}
-
-/// Joins the questions on one passage, and a question with its translations. Those have its id, and either that id is
-/// one that no unrelated set would use, or their sets have the same name or the very same ids.
-fn clusters(tasks: &[Task]) -> Vec<Vec<usize>> {
-    fn root(lower: &mut [usize], mut at: usize) -> usize {
-        while lower[at] != at {
-            (lower[at], at) = (lower[lower[at]], lower[at]);
-        }
-        at
-    }
-    let (mut lower, mut first) = (Vec::new(), HashMap::new());
-    for (number, task) in tasks.iter().enumerate() {
-        let all_ids = data::hash(&format!("{:?}", task.judgements.keys()));
-        for (id, grades) in &task.judgements {
-            // Queries with many relevant documents would chain a whole set together.
-            let relevant: Vec<&String> = grades.iter().filter(|(_, grade)| **grade > 0).map(|(id, _)| id).collect();
-            let passage = (relevant.len() == 1).then(|| (number as u64, relevant[0]));
-            let scopes = [data::link_of_id(id), Some(data::hash(&task.name)), Some(all_ids)];
-            let query = lower.len();
-            lower.push(query);
-            for key in scopes.into_iter().flatten().map(|scope| (scope, id)).chain(passage) {
-                let (a, b) = (root(&mut lower, *first.entry(key).or_insert(query)), root(&mut lower, query));
-                lower[a.max(b)] = a.min(b);
-            }
-        }
-    }
-    let mut roots = (0..lower.len()).map(|query| root(&mut lower, query));
-    tasks.iter().map(|task| roots.by_ref().take(task.judgements.len()).collect()).collect()
 }
 
 impl Row {
@@ -202,25 +159,6 @@ mod tests {
     use super::*;
     use crate::eval::SuiteScores;
     use crate::eval::testing::scores;
-
-    /// Pairs of a query's id and its one relevant document.
-    fn task(name: &str, language: &str, judged: &[(&str, &str)]) -> Task {
-        let judgements = judged.iter().map(|&(query, passage)| (query.into(), [(passage.into(), 1)].into())).collect();
-        Task { name: name.into(), language: Some(language.into()), queries: vec![], corpus: vec![].into(), judgements }
-    }
-
-    #[test]
-    fn translations_and_questions_on_one_passage_count_once() {
-        let long = "56be85543aeaaa14008c9063";
-        let tasks = [
-            task("NQ", "hi", &[("1", "a"), ("2", "a"), ("3", "b")]),
-            task("NQ", "ta", &[("3", "a"), ("4", "b")]),
-            task("parallel", "or", &[("3", "x"), ("4", "y")]),
-            task("unrelated", "en", &[("1", "a"), (long, "b")]),
-            task("translated", "mr", &[(long, "z")]),
-        ];
-        assert_eq!(clusters(&tasks), [vec![0, 0, 2], vec![2, 4], vec![2, 4], vec![7, 8], vec![8]]);
-    }
 
     /// The lines for `new - old`, if each of new's seeds gains this much on eight queries, give or take 0.01.
     fn compared(gains: &[f64]) -> Vec<String> {

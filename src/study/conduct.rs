@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::compare::Clusters;
+use super::clusters::Clusters;
 use super::crew::Crew;
 use super::experiment::{Experiment, Subject, Trial};
 use super::folder::{Folder, model_key, set_key};

@@ -1,57 +1,21 @@
-//! An experiment's file: the rows to compare, and what to score them on.
+//! An experiment: the rows to compare, their seeds, and what to score them on.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
-use super::folder::SCORES;
 use super::report::Published;
 use crate::data::Source;
 use crate::error::problem;
 use crate::eval::{Bm25, Suite, distinct, list};
 use crate::model::Pretrained;
-use crate::recipe::{Recipe, line_of};
+use crate::recipe::Recipe;
 use crate::{run, train};
 
-const BUILT_IN: [(&str, &str); 3] = [
-    ("quickstart", include_str!("../../recipes/experiments/quickstart.toml")),
-    ("paper", include_str!("../../recipes/paper.toml")),
-    ("controls", include_str!("../../recipes/experiments/controls.toml")),
-];
 const MOST_SEEDS: usize = 100;
-/// The title of the experiment's own sets, unless it gives them one.
-const OWN_SETS: &str = "Own sets";
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    title: Option<String>,
-    #[serde(default)]
-    note: String,
-    #[serde(default)]
-    suites: Vec<Suite>,
-    data: Option<FileSets>,
-    seeds: Option<Seeds>,
-    compare: Option<Vec<[String; 2]>>,
-    #[serde(default)]
-    set: Vec<String>,
-    #[serde(default)]
-    languages: Vec<String>,
-    row: Vec<FileRow>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "data must be a list of \"[LANG=]PATH\", or a table of such lists")]
-enum FileSets {
-    Plain(Vec<String>),
-    Titled(BTreeMap<String, Vec<String>>),
-}
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "seeds must be a count or a list of whole numbers")]
-enum Seeds {
+pub(super) enum Seeds {
     /// Each recipe's own seed and those after it.
     Count(usize),
     List(Vec<u64>),
@@ -65,7 +29,7 @@ impl Seeds {
         }
     }
 
-    fn checked(self) -> Result<Self> {
+    pub fn checked(self) -> Result<Self> {
         let cause = format!("{} seeds are asked for", self.len());
         ensure!((1..=MOST_SEEDS).contains(&self.len()), problem(cause, format!("ask for 1 to {MOST_SEEDS}")));
         let repeats = matches!(&self, Self::List(seeds) if distinct(seeds).len() < seeds.len());
@@ -74,25 +38,14 @@ impl Seeds {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct FileRow {
-    name: String,
-    recipe: Option<String>,
-    model: Option<String>,
-    languages: Option<Vec<String>>,
-    #[serde(default)]
-    paper: Published,
-}
-
 pub struct Experiment {
     pub(super) title: String,
-    note: String,
+    pub(super) note: String,
     pub(super) suites: Vec<Suite>,
     /// The user's own sets, under their titles.
     pub(super) data: Vec<(String, Vec<Source>)>,
     pub(super) entries: Vec<Entry>,
-    seeds: Seeds,
+    pub(super) seeds: Seeds,
     /// The positions of the rows to compare.
     pub(super) pairs: Vec<[usize; 2]>,
 }
@@ -131,72 +84,6 @@ pub(super) enum Subject {
 }
 
 impl Experiment {
-    /// A built-in experiment or a file. Paths in a file are tried beside it first.
-    pub fn open(name: &str) -> Result<Self> {
-        let fix = format!("give a TOML file, or one of {}", list(BUILT_IN.map(|(name, _)| name)));
-        let text = match BUILT_IN.iter().find(|(known, _)| *known == name) {
-            Some(&(_, text)) => text.into(),
-            None => {
-                std::fs::read_to_string(name).map_err(|error| problem(format!("experiment {name}: {error}"), fix))?
-            }
-        };
-        let file: File = toml::from_str(&text).map_err(|error| {
-            let line = line_of(name, &text, error.span().map_or(0, |span| span.start));
-            problem(format!("{line}: {}", error.message()), "correct the TOML there")
-        })?;
-        Self::resolve(Path::new(name), file).context(name.to_owned())
-    }
-
-    fn resolve(path: &Path, file: File) -> Result<Self> {
-        let beside = |name: String, fits| crate::recipe::beside(path, &name, fits);
-        let mut entries: Vec<Entry> = Vec::new();
-        for FileRow { name, recipe, model, languages, paper } in file.row {
-            // The name is a folder's, also where letter case makes no difference.
-            let differs = |other: &str| other.to_lowercase() != name.to_lowercase();
-            let is_plain = !name.is_empty() && !name.contains(|c: char| c.is_control() || "/\\.".contains(c));
-            let fix = format!("give each row a name of its own, other than {SCORES}, with no dot or slash");
-            let is_free = differs(SCORES) && entries.iter().all(|entry| differs(&entry.name));
-            ensure!(is_plain && is_free, problem(format!("a row cannot be called {name:?}"), fix));
-            let subject = match (recipe, model) {
-                (Some(recipe), None) => Subject::Trained(Recipe::open(&beside(recipe, Path::is_file))?),
-                (None, Some(model)) => Subject::Model(beside(model, Path::is_dir)),
-                (None, None) => Subject::Base,
-                _ => bail!(problem(format!("row {name} has a recipe and a model"), "name the model in the recipe")),
-            };
-            let languages = languages.unwrap_or_else(|| file.languages.clone());
-            Suite::IndicPassages.sources(&languages).with_context(|| format!("row {name}"))?;
-            entries.push(Entry { name, subject, languages, paper });
-        }
-        let source = |text: &String| {
-            text.parse().map(|source: Source| Source { path: beside(source.path, Path::exists), ..source })
-        };
-        let group = |(title, sources): (String, Vec<String>)| {
-            let (cause, fix) =
-                (format!("data cannot have a group called {title:?}"), "give it some sets, and no suite's name");
-            ensure!(Suite::named(&title).is_none() && !sources.is_empty(), problem(cause, fix));
-            Ok((title, sources.iter().map(source).collect::<Result<_>>()?))
-        };
-        let groups = match file.data {
-            Some(FileSets::Plain(sources)) if !sources.is_empty() => [(OWN_SETS.to_owned(), sources)].into(),
-            Some(FileSets::Titled(groups)) => groups,
-            _ => BTreeMap::new(),
-        };
-        let mut experiment = Self {
-            title: file.title.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into()),
-            note: file.note,
-            suites: distinct(file.suites),
-            data: groups.into_iter().map(group).collect::<Result<_>>()?,
-            seeds: file.seeds.unwrap_or(Seeds::Count(1)).checked()?,
-            pairs: pairs(&entries, file.compare).context("compare")?,
-            entries,
-        };
-        let has_sets = experiment.suites.len() + experiment.data.len() > 0;
-        ensure!(has_sets, problem("there is nothing to score on", "set suites or data, above the first [[row]]"));
-        ensure!(experiment.recipes().next().is_some(), problem("no row has a recipe", "add one, or use `eval`"));
-        file.set.iter().try_for_each(|it| experiment.assign(it).with_context(|| format!("set {it}")))?;
-        Ok(experiment)
-    }
-
     pub fn set_seeds(&mut self, count: usize) -> Result<()> {
         self.seeds = Seeds::Count(count).checked()?;
         Ok(())
@@ -216,7 +103,7 @@ impl Experiment {
         (0..self.seeds.len()).flat_map(|turn| (0..self.entries.len()).filter_map(move |row| trial(turn, row))).collect()
     }
 
-    fn recipes(&self) -> impl Iterator<Item = &Recipe> {
+    pub(super) fn recipes(&self) -> impl Iterator<Item = &Recipe> {
         self.entries.iter().filter_map(|entry| if let Subject::Trained(it) = &entry.subject { Some(it) } else { None })
     }
 
@@ -268,21 +155,6 @@ impl Experiment {
         let lists = self.entries.iter().map(|entry| entry.languages.clone());
         if lists.clone().any(|list| list.is_empty()) { Vec::new() } else { lists.flatten().collect() }
     }
-}
-
-/// The named pairs of rows; without any list, each row against each one before it.
-fn pairs(entries: &[Entry], names: Option<Vec<[String; 2]>>) -> Result<Vec<[usize; 2]>> {
-    let Some(names) = names else { return Ok((0..entries.len()).flat_map(|a| (0..a).map(move |b| [a, b])).collect()) };
-    let position = |name: &String| {
-        let fix = format!("use {}", list(entries.iter().map(|entry| &entry.name)));
-        let found = entries.iter().position(|entry| entry.name == *name);
-        found.ok_or_else(|| problem(format!("no row is called {name:?}"), fix))
-    };
-    let pair = |[a, b]: &[String; 2]| {
-        ensure!(a != b, problem(format!("{a} is compared with itself"), "name two rows in each pair"));
-        Ok([position(a)?, position(b)?])
-    };
-    distinct(&names).into_iter().map(pair).collect()
 }
 
 impl Entry {
