@@ -43,6 +43,11 @@ fn cuts_duplicates_and_overlaps_are_counted() {
     );
     assert!(!world.succeeds("data hi=rows.json").0.contains("cut"));
 
+    // An answer that ends just where the text is cut is whole.
+    world.write("edge.json", &json!([{"question": "q", "context": "a b,c", "answers": ["b"]}]).to_string());
+    let cut = |limit: usize| world.json(&format!("data edge.json --model model --max-tokens {limit}")).remove(0);
+    assert_eq!([&cut(1)["answers_cut"], &cut(2)["answers_cut"]], [1.0, 0.0]);
+
     // A prompt takes room from the passage, and is not counted among its tokens.
     let prompted = &world.json(&format!("{line} --document-prompt p\t"))[0];
     assert_eq!([&prompted["passages_cut"], &prompted["answers_cut"]], [0.6, 0.5]);
