@@ -29,7 +29,7 @@ DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Every kernel calls this before it touches global memory. On sm_90 it is launched while the one before still runs.
+// Every kernel calls this before it touches global memory. On sm_90 it may start while the one before still runs.
 // No pointer may be __restrict__, which would let loads move above the wait.
 DEVICE void follow_earlier_kernel() {
 #if __CUDA_ARCH__ >= 900

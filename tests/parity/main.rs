@@ -58,7 +58,6 @@ fn eight_bits_keep_the_gradient_in_any_memory(mut fixture: Fixture) {
         fixture.batches().iter().for_each(|batch| drop(trainer.accumulate(batch).unwrap()));
         let actual = flat(&gradient(&trainer));
         let cosine = dot(&actual, &expected) / (dot(&actual, &actual) * dot(&expected, &expected)).sqrt();
-        println!("{precision}: {cosine}");
         assert!(cosine >= least, "{precision}: {cosine}");
     }
     fixture.model.reading.max_tokens = 12;

@@ -80,7 +80,7 @@ impl Cuda {
             Ok("" | "90") | Err(_) => context.compute_capability()? == (9, 0),
             Ok(other) => return Err(problem(format!("KERN_ARCH is {other:?}"), "set it to 80, or unset it")),
         };
-        let queue = Queue::new(context.clone())?;
+        let queue = Queue::new(context.clone());
         let load = |name| Module::load(&queue, name);
         let (rows, norm, attention) = (load("rows")?, load("norm")?, load("attention_sm80")?);
         let wide_heads = if on_hopper { load("attention_sm90")? } else { attention.clone() };

@@ -114,7 +114,14 @@ impl Module {
         let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: as above.
         unsafe { result::function::set_function_attribute(function, limit, shared as i32) }?;
-        Ok(Kernel { name: name.to_owned(), function, threads, shared: shared as u32, module: self.clone() })
+        Ok(Kernel {
+            name: name.to_owned(),
+            function,
+            threads,
+            shared: shared as u32,
+            starts_early: false,
+            module: self.clone(),
+        })
     }
 }
 
@@ -133,6 +140,8 @@ pub struct Kernel {
     pub function: sys::CUfunction,
     pub threads: u32,
     pub shared: u32,
+    /// Whether it may start before the kernel before it has ended. Only code built for sm_90 knows to wait for that.
+    pub starts_early: bool,
     pub module: Arc<Module>,
 }
 

@@ -47,6 +47,12 @@ impl Tiled {
         Ok(Self { forward: kernel("forward")?, backward: kernel("backward")?, rows, cols })
     }
 
+    /// This suits a block to each multiprocessor. Smaller blocks would crowd onto the first ones to fall idle.
+    fn starting_early(mut self) -> Self {
+        (self.forward.starts_early, self.backward.starts_early) = (true, true);
+        self
+    }
+
     fn kernel(&self, direction: Direction) -> &Kernel {
         if direction == Direction::Forward { &self.forward } else { &self.backward }
     }
@@ -81,7 +87,10 @@ impl Products {
         let mut hopper = Vec::new();
         if on_hopper {
             let module = Module::load(queue, "product_sm90")?;
-            hopper = HOPPER.iter().map(|instance| Tiled::load(&module, instance)).collect::<Result<_>>()?;
+            hopper = HOPPER
+                .iter()
+                .map(|instance| Tiled::load(&module, instance).map(Tiled::starting_early))
+                .collect::<Result<_>>()?;
         }
         Ok(Self {
             narrow: Tiled::load(&module, &NARROW)?,

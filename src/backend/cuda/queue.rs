@@ -14,14 +14,12 @@ type Timeline = Option<Vec<(String, [CudaEvent; 2])>>;
 
 pub struct Queue {
     pub context: Arc<CudaContext>,
-    /// Whether a kernel may start before the last has ended. Only those built for sm_90 know to wait for it.
-    overlaps: bool,
     timeline: Mutex<Timeline>,
 }
 
 impl Queue {
-    pub fn new(context: Arc<CudaContext>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { overlaps: context.compute_capability()? == (9, 0), context, timeline: Mutex::default() }))
+    pub fn new(context: Arc<CudaContext>) -> Arc<Self> {
+        Arc::new(Self { context, timeline: Mutex::default() })
     }
 
     fn timeline(&self) -> MutexGuard<'_, Timeline> {
@@ -52,7 +50,7 @@ impl Queue {
             sharedMemBytes: kernel.shared,
             hStream: result::stream::null(),
             attrs: &mut overlap,
-            numAttrs: self.overlaps.into(),
+            numAttrs: kernel.starts_early.into(),
         };
         let mut timeline = self.timeline();
         let start = timeline.is_some().then(|| self.now()).transpose()?;
