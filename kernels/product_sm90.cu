@@ -90,6 +90,7 @@ DEVICE void multiply_steps(float (&sum)[COLS / 2], Ring<COLS>& ring, int half, i
   auto release = [&](Barrier emptied) {
     if (threadIdx.x % 128 < PAIR) emptied.arrive_in(threadIdx.x % 128);
   };
+  if (steps <= 0) return;  // a loop that may not run makes CUDA 12 serialise the wgmmas
   Barrier previous{};
   pin(sum);
   for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -106,7 +107,7 @@ DEVICE void multiply_steps(float (&sum)[COLS / 2], Ring<COLS>& ring, int half, i
   }
   await_wgmmas<0>();
   pin(sum);
-  if (steps > 0) release(previous);
+  release(previous);
 }
 
 template <int COLS, bool BACKWARD>
