@@ -127,10 +127,10 @@ impl LayerPass<'_> {
         if let (Some(norm), Some(rope)) = (&layer.head_norm, self.rope) {
             device.normalise_heads_backward(&d.qkv, &saved.raw_qkv, norm, rope)?;
         }
-        d.qkv.quantise(device)?;
         let to_normed = to_normed.plus(qkv.backward(&d.qkv)?);
 
         let Some(d_input) = d_input else { return Ok(()) };
+        d.qkv.quantise(device)?;
         let (above, below) = rejoin(d_skip);
         self.project_back(&d.normed, &to_normed, above)?;
         device.normalise_backward(d_input, d_input.copy.as_ref(), &d.normed, &saved.input, below, &layer.attention_norm)
