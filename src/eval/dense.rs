@@ -44,13 +44,13 @@ impl Retriever for Stored {
         search(encoder, queries, corpus, depth, label, |encoder, items, progress| {
             // Encoding the ends of each block again shows most mix-ups, at almost no cost.
             let (stored, dim) = (vectors.read(items.len())?, encoder.dim());
-            let (ends, least) = ([0, items.len() - 1], if encoder.is_int8 { SAME_IN_INT8 } else { SAME });
+            let (ends, least) = ([0, items.len() - 1], if encoder.is_int8() { SAME_IN_INT8 } else { SAME });
             let fresh =
                 encoder.encode(&ends.map(|row| &*items[row].text), Role::Document, &mut Progress::new(label, 2))?;
             let cosine =
                 |(fresh, row): (&[f32], usize)| fresh.iter().zip(&stored[row * dim..]).map(|(a, b)| a * b).sum();
             let far = fresh.chunks(dim).zip(ends).map(cosine).filter(|&cosine: &f32| cosine < least).count();
-            if far > usize::from(encoder.is_int8) {
+            if far > usize::from(encoder.is_int8()) {
                 bail!(problem(format!("{} does not hold this model's vectors of these texts", vectors.name), fix));
             }
             progress.advance(items.len() as u64);

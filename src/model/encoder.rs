@@ -24,7 +24,6 @@ pub struct Encoder {
     arena: Arena,
     texts: usize,
     dim: Option<usize>,
-    pub is_int8: bool,
 }
 
 impl Encoder {
@@ -53,8 +52,11 @@ impl Encoder {
             arena,
             texts,
             dim: model.reading.dim,
-            is_int8: model.precision.in_encoding().forward,
         })
+    }
+
+    pub fn is_int8(&self) -> bool {
+        self.network.int8.forward
     }
 
     pub fn dim(&self) -> usize {
@@ -72,15 +74,9 @@ impl Encoder {
     }
 
     fn embed(&self, texts: &[Tokens], all: &mut Vec<f32>, progress: &mut Progress) -> Result<()> {
-        let (network, mut arena) = (&self.network, self.arena.clone());
-        let vectors = arena.take(texts.len(), network.config.hidden);
-        for run in network.workspace(None, false).split(texts, arena.free(), network.device.pass_tokens()) {
-            network.forward(None, &arena, &texts[run.clone()], vectors.slice(run.clone()), false)?;
-            progress.advance(run.len() as u64);
-        }
-        let whole = network.device.read(&vectors)?;
+        let whole = self.network.embed(None, self.arena.clone(), texts, |texts| progress.advance(texts as u64))?;
         all.extend(match self.dim {
-            Some(dim) => cut::apply(&whole, vectors.cols(), dim),
+            Some(dim) => cut::apply(&whole, self.network.config.hidden, dim),
             None => whole,
         });
         Ok(())

@@ -44,7 +44,7 @@ pub struct Network {
     pub device: Device,
     pub config: Config,
     pooling: Pooling,
-    int8: Int8,
+    pub(super) int8: Int8,
     frozen: Frozen,
 }
 
@@ -107,6 +107,22 @@ impl Network {
         device.normalise(final_normed, None, output, &self.frozen.final_norm)?;
         device.pool(&pass.pool(), final_normed)?;
         Ok(pass)
+    }
+
+    /// A unit row for each text, in as few passes as fit in `arena`. `passed` gets the number of texts in each.
+    pub fn embed(
+        &self,
+        trainable: Option<&Trainable>,
+        mut arena: Arena,
+        texts: &[Tokens],
+        mut passed: impl FnMut(usize),
+    ) -> Result<Vec<f32>> {
+        let vectors = arena.take(texts.len(), self.config.hidden);
+        for run in self.workspace(trainable, false).split(texts, arena.free(), self.device.pass_tokens()) {
+            self.forward(trainable, &arena, &texts[run.clone()], vectors.slice(run.clone()), false)?;
+            passed(run.len());
+        }
+        self.device.read(&vectors)
     }
 
     /// Adds this pass's share to the adapters' gradients.

@@ -142,14 +142,9 @@ impl Trainer {
 
     /// A unit row for each text, with the adapter as it is now. It takes no more memory than a step, and changes nothing.
     pub fn vectors(&self, texts: &[Tokens]) -> Result<Vec<f32>> {
-        let (network, trainable, mut all) = (&self.network, Some(&self.trainable), Vec::new());
+        let mut all = Vec::new();
         for texts in texts.chunks(self.stage.batch * (2 + self.stage.negatives)) {
-            let mut arena = self.arena.clone();
-            let vectors = arena.take(texts.len(), network.config.hidden);
-            for run in network.workspace(trainable, false).split(texts, arena.free(), network.device.pass_tokens()) {
-                network.forward(trainable, &arena, &texts[run.clone()], vectors.slice(run), false)?;
-            }
-            all.extend(network.device.read(&vectors)?);
+            all.extend(self.network.embed(Some(&self.trainable), self.arena.clone(), texts, drop)?);
         }
         Ok(all)
     }
