@@ -109,7 +109,7 @@ fn main() -> Result<()> {
     let (data, steps) = (folder.join(args.data + ".jsonl"), if has_card() { 24 } else { 4 });
     let defaults = [format!("data={}", data.display()), format!("batch={batch}"), format!("steps={steps}")];
     defaults.iter().chain(&args.set).try_for_each(|assignment| recipe.assign(assignment))?;
-    let machine = Machine { device: Choice::Auto.open()?, memory: args.memory.map(|gib| (gib * GIB) as usize) };
+    let machine = Machine::alone(Choice::Auto.open()?, args.memory.map(|gib| (gib * GIB) as usize));
 
     let log = train(&machine, &recipe)?;
     // The first quarter warms the card up to its power limit.

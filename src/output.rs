@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
@@ -11,6 +12,9 @@ use crate::error::problem;
 
 /// How the names of unfinished files and folders start.
 pub const TEMPORARY: &str = ".kern-train-draft";
+
+/// How the names of this process's unfinished files start.
+static DRAFT: LazyLock<String> = LazyLock::new(|| format!("{TEMPORARY}{:08x}", rand::random::<u32>()));
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let mut output = Output::create(path)?;
@@ -68,8 +72,17 @@ pub fn mark(folder: &Path, kind: &str, index: &str) -> Result<File> {
 
 /// Removes the unfinished files that a killed job left. No other job may be writing in `folder`.
 pub fn clear_drafts(folder: &Path) -> Result<()> {
+    remove_files(folder, TEMPORARY)
+}
+
+/// Removes this process's unfinished files, for when it must end without dropping them.
+pub fn clear_own_drafts(folder: &Path) -> Result<()> {
+    remove_files(folder, &DRAFT)
+}
+
+fn remove_files(folder: &Path, prefix: &str) -> Result<()> {
     for entry in folder.read_dir()?.flatten() {
-        if entry.file_name().to_string_lossy().starts_with(TEMPORARY) && entry.path().is_file() {
+        if entry.file_name().to_string_lossy().starts_with(prefix) && entry.path().is_file() {
             fs::remove_file(entry.path()).with_context(|| entry.path().display().to_string())?;
         }
     }
@@ -90,7 +103,7 @@ impl Output {
         let target = resolve(path)?;
         // Unlike `tempfile_in`, this leaves the permissions to the umask.
         let file = tempfile::Builder::new()
-            .prefix(TEMPORARY)
+            .prefix(&*DRAFT)
             .make_in(target.parent().unwrap_or(&target), |name| File::create_new(name))
             .map_err(|error| problem(format!("cannot write {}: {}", path.display(), error.kind()), fix))?;
         Ok(Self { file: BufWriter::new(file), path: target })

@@ -1,10 +1,22 @@
 //! Progress on stderr: a bar on a terminal, and a plain line now and then in a log file.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+static QUIET: AtomicBool = AtomicBool::new(false);
+
+/// Leaves progress and warnings to another rank from now on. A download keeps its bar: only one rank makes it.
+pub fn be_quiet() {
+    QUIET.store(true, Ordering::Relaxed);
+}
+
+pub fn is_quiet() -> bool {
+    QUIET.load(Ordering::Relaxed)
+}
 
 pub struct Progress {
     bar: ProgressBar,
@@ -27,7 +39,8 @@ impl Progress {
         let style = ProgressStyle::with_template(&format!("{{prefix}} [{{bar:20}}] {count}{{msg}}, {{eta}} left"))
             .expect("the template is valid")
             .progress_chars("=> ");
-        let bar = ProgressBar::new(total).with_style(style).with_prefix(label.to_owned());
+        let bar = if is_quiet() && !in_bytes { ProgressBar::hidden() } else { ProgressBar::new(total) };
+        let bar = bar.with_style(style).with_prefix(label.to_owned());
         Self { bar: bar.with_finish(ProgressFinish::AndClear), in_bytes, logged: Instant::now() }
     }
 

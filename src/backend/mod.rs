@@ -7,6 +7,7 @@ mod cpu;
 mod cuda;
 mod matrix;
 mod operations;
+mod team;
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -16,9 +17,10 @@ use bytemuck::Pod;
 use half::bf16;
 
 pub use cpu::{Cpu, Number, runs};
-pub use cuda::{has_card, versions};
+pub use cuda::{Nccl, NcclWire, cards, has_card, versions};
 pub use matrix::{ALIGNMENT, Arena, Matrix};
 pub use operations::*;
+pub use team::{Team, Wire};
 
 pub trait Backend: Send + Sync {
     /// The device and the kernels in use, for people.
@@ -127,14 +129,19 @@ impl dyn Backend + '_ {
     }
 }
 
-/// Where a job runs, and the user's limit on its memory in bytes.
+/// Where this rank of a job runs, and the user's limit on its memory in bytes.
 #[derive(Clone)]
 pub struct Machine {
     pub device: Device,
     pub memory: Option<usize>,
+    pub team: Team,
 }
 
 impl Machine {
+    pub fn alone(device: Device, memory: Option<usize>) -> Self {
+        Self { device, memory, team: Team::default() }
+    }
+
     pub fn budget(&self) -> usize {
         self.device.budget(self.memory)
     }
@@ -143,10 +150,11 @@ impl Machine {
 /// What `--device` says.
 #[derive(Clone, Copy, PartialEq, Debug, Default)]
 pub enum Choice {
-    /// The first card if there is one, even one that cannot be used; else the CPU.
+    /// A card if there is one, even one that cannot be used; else the CPU.
     #[default]
     Auto,
     Cpu,
+    AnyCard,
     Cuda(usize),
 }
 
@@ -157,7 +165,7 @@ impl FromStr for Choice {
         match text {
             "auto" => Some(Self::Auto),
             "cpu" => Some(Self::Cpu),
-            "cuda" => Some(Self::Cuda(0)),
+            "cuda" => Some(Self::AnyCard),
             _ => text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
         }
         .ok_or("expected auto, cpu, cuda or cuda:N")
@@ -165,11 +173,21 @@ impl FromStr for Choice {
 }
 
 impl Choice {
+    /// The card for the rank that comes `place`-th on its machine; `None` is the CPU. Some launchers show each rank
+    /// all cards, and others only its own.
+    pub fn card(self, place: usize) -> Option<usize> {
+        match self {
+            Self::Cuda(ordinal) => Some(ordinal),
+            Self::Cpu => None,
+            Self::Auto if !has_card() => None,
+            Self::Auto | Self::AnyCard => Some(place % cards().max(1)),
+        }
+    }
+
     pub fn open(self) -> Result<Device> {
-        Ok(match self {
-            Self::Cuda(ordinal) => Arc::new(cuda::Cuda::open(ordinal)?),
-            Self::Auto if has_card() => Arc::new(cuda::Cuda::open(0)?),
-            Self::Auto | Self::Cpu => Arc::new(Cpu::open()?),
+        Ok(match self.card(0) {
+            Some(ordinal) => Arc::new(cuda::Cuda::open(ordinal)?),
+            None => Arc::new(Cpu::open()?),
         })
     }
 }

@@ -1,8 +1,15 @@
 //! The flags of every command that runs a model.
 
-use anyhow::Result;
+use std::io::{Write, sink, stdout};
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
 
 use crate::backend::{Choice, Machine};
+use crate::error::problem;
+use crate::eval::{Bm25, Retriever};
+use crate::launch::Launch;
 use crate::model::{Encoder, GIB, Overrides, Precision};
 use crate::run;
 
@@ -12,7 +19,10 @@ pub struct ModelFlags {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     device: Choice,
-    /// The most device memory to use [default: all that is free on a card; half of the machine's on a CPU]
+    /// Use this many of the machine's cards. Under torchrun, srun or mpirun leave it out, or give 1 to work alone
+    #[arg(long, value_name = "N")]
+    gpus: Option<NonZeroUsize>,
+    /// The most memory to use on each device [default: all that is free on a card; half of the machine's on a CPU]
     #[arg(long, value_name = "GIB", value_parser = bytes)]
     memory: Option<usize>,
     /// The frozen weights' products. INT8 is a little less exact, and faster only on a card; int8-backward changes
@@ -36,10 +46,8 @@ fn bytes(gib: &str) -> Result<usize, &'static str> {
 }
 
 impl ModelFlags {
-    pub fn machine(&self) -> Result<Machine> {
-        let device = self.device.open()?;
-        eprintln!("running on {}", device.name());
-        Ok(Machine { device, memory: self.memory })
+    pub fn launch(&self) -> Launch {
+        Launch { device: self.device, gpus: self.gpus.map(NonZeroUsize::get), memory: self.memory }
     }
 
     pub fn overrides(&self) -> Overrides {
@@ -55,17 +63,35 @@ pub struct EncoderFlags {
     model: ModelFlags,
     /// Cut vectors to their first N values, at unit length; best for a model trained with matryoshka
     #[arg(long, value_name = "N")]
-    pub dim: Option<usize>,
+    dim: Option<usize>,
 }
 
 impl EncoderFlags {
+    /// Runs `work` on every rank. BM25 has no use for a card, so rank 0 runs it alone.
+    pub fn run(&self, model: &str, outputs: &[&Path], work: impl FnOnce(&Machine) -> Result<()>) -> Result<()> {
+        let launch = self.model.launch();
+        if model != Bm25::NAME {
+            return launch.together(outputs, work);
+        }
+        ensure!(self.dim.is_none(), problem("bm25 has no vectors to cut", "leave out --dim"));
+        if launch.leads()? { work(&Machine::alone(Choice::Cpu.open()?, None)) } else { Ok(()) }
+    }
+
+    pub fn retriever(&self, machine: &Machine, model: &str) -> Result<Box<dyn Retriever>> {
+        Ok(if model == Bm25::NAME { Box::new(Bm25) } else { Box::new(self.load(machine, model)?) })
+    }
+
     /// Loads a hub name, a model folder, an adapter folder or a run folder.
-    pub fn load(&self, name: &str) -> Result<Encoder> {
-        let machine = self.model.machine()?;
+    pub fn load(&self, machine: &Machine, name: &str) -> Result<Encoder> {
         let mut model = run::open_model(name, None)?;
         model.reading.apply(&self.model.overrides());
         self.dim.into_iter().try_for_each(|dim| model.reading.cut_to(dim, &model.config))?;
         model.precision = self.model.precision.unwrap_or_default();
-        Encoder::load(&machine, &model)
+        Encoder::load(machine, &model)
     }
+}
+
+/// Where results go: stdout, on one rank.
+pub fn results(machine: &Machine) -> Box<dyn Write> {
+    if machine.team.leads() { Box::new(stdout()) } else { Box::new(sink()) }
 }

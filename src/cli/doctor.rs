@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
 
-use crate::backend::{self, Choice, Device};
+use crate::backend::{self, Choice, Device, Nccl};
 use crate::error::problem;
 use crate::hub;
 use crate::model::GIB;
@@ -41,6 +41,12 @@ impl Args {
                     report("kernels", check_kernels(&device))?;
                 }
             }
+        }
+        // One card needs no NCCL, so its absence is no failure.
+        if backend::has_card() {
+            let nccl = Nccl::load().and_then(|nccl| nccl.version());
+            let nccl = nccl.map_or_else(|error| error.to_string(), |version| format!("NCCL {version}"));
+            report("cards", Ok(format!("{}; {nccl}", backend::cards())))?;
         }
         report("hub token", hub::CLIENT.token_state())?;
         ensure!(failed.is_empty(), "failed checks: {}", failed.join(", "));

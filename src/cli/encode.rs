@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::common::EncoderFlags;
+use crate::backend::Machine;
 use crate::data::{self, Columns, npy};
 use crate::error::problem;
 use crate::eval::Bm25;
@@ -42,11 +43,19 @@ impl Args {
     pub fn run(self) -> Result<()> {
         output::check_apart([&self.out, &npy::hashes_path(&self.out)], &[&self.texts, self.model.as_ref()])?;
         ensure!(self.model != Bm25::NAME, problem("bm25 has no vectors", "use it with `search` or `eval`"));
-        let texts = data::texts(&self.texts, &self.columns.unwrap_or_default())?;
+        self.flags.run(&self.model, &[&self.out], |machine| self.encode(machine))
+    }
+
+    fn encode(&self, machine: &Machine) -> Result<()> {
+        let texts = data::texts(&self.texts, &self.columns.clone().unwrap_or_default())?;
         let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
-        let mut encoder = self.flags.load(&self.model)?;
+        let mut encoder = self.flags.load(machine, &self.model)?;
+        machine.team.agree("their number of texts", || Ok(texts.len() as u64))?;
         let (mut progress, dim) = (Progress::new("encoding", texts.len() as u64), encoder.dim());
-        let blocks = texts.chunks(BLOCK).map(|block| encoder.encode(block, self.prompt, &mut progress));
+        let mut blocks = texts.chunks(BLOCK).map(|block| encoder.encode(block, self.prompt, &mut progress));
+        if !machine.team.leads() {
+            return blocks.try_for_each(|block| block.map(drop));
+        }
         npy::write(&self.out, texts.len(), dim, blocks)?;
         npy::write_hashes(&self.out, &texts)?;
         drop(progress);

@@ -1,15 +1,16 @@
 //! `kern-train eval`
 
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 
-use super::common::EncoderFlags;
+use super::common::{EncoderFlags, results};
+use crate::backend::Machine;
 use crate::data::{Columns, Source, Task};
 use crate::error::problem;
-use crate::eval::{self, Bm25, Rankings, Retriever, Sets, Suite, SuiteScores, distinct, list, trec};
+use crate::eval::{self, Rankings, Sets, Suite, SuiteScores, distinct, list, trec};
 use crate::output::{self, Output};
 use crate::run::Run;
 
@@ -57,16 +58,21 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let inputs: Vec<_> =
             self.data.iter().map(|source| &source.path).chain([&self.model]).map(AsRef::as_ref).collect();
-        output::check_apart(self.trec_run.iter().chain(&self.trec_qrels), &inputs)?;
-        let mut run = self.trec_run.as_deref().map(Output::create).transpose()?;
-        let mut qrels = self.trec_qrels.as_deref().map(Output::create).transpose()?;
+        let outputs = || self.trec_run.iter().chain(&self.trec_qrels);
+        output::check_apart(outputs(), &inputs)?;
+        self.flags.run(&self.model, &Vec::from_iter(outputs().map(PathBuf::as_path)), |machine| self.score(machine))
+    }
+
+    fn score(&self, machine: &Machine) -> Result<()> {
+        let create = |path: &Option<PathBuf>| path.as_deref().filter(|_| machine.team.leads()).map(Output::create);
+        let (mut run, mut qrels) = (create(&self.trec_run).transpose()?, create(&self.trec_qrels).transpose()?);
         let groups = self.open()?;
         if let Some(trained) = Run::find(self.model.as_ref())? {
             for sets in &groups {
                 sets.overlaps(&trained)?.iter().for_each(|overlap| eprintln!("warning: {overlap}"));
             }
         }
-        let mut retriever = retriever(&self.model, &self.flags)?;
+        let (mut retriever, mut out) = (self.flags.retriever(machine, &self.model)?, results(machine));
 
         let several = groups.iter().flat_map(|sets| &sets.tasks).count() > 1;
         for (n, Sets { name, tasks, missing }) in groups.into_iter().enumerate() {
@@ -78,15 +84,15 @@ impl Args {
                 // Sets can have the same query ids, and here they share a file.
                 let language = task.language.as_ref().map_or(String::new(), |language| format!("{language}/"));
                 let prefix = if several { format!("{language}{}/", task.name) } else { String::new() };
-                run.iter_mut().try_for_each(|out| trec::write_run(out, &prefix, &rankings))?;
-                qrels.iter_mut().try_for_each(|out| trec::write_qrels(out, &prefix, &task.judgements))?;
+                run.iter_mut().try_for_each(|file| trec::write_run(file, &prefix, &rankings))?;
+                qrels.iter_mut().try_for_each(|file| trec::write_qrels(file, &prefix, &task.judgements))?;
                 if self.json {
-                    writeln!(stdout(), "{}", scores.json())?;
+                    writeln!(out, "{}", scores.json())?;
                 }
                 sets.push(scores);
             }
             if !self.json {
-                write!(stdout(), "{}{}", if n > 0 { "\n" } else { "" }, SuiteScores { name, sets, missing })?;
+                write!(out, "{}{}", if n > 0 { "\n" } else { "" }, SuiteScores { name, sets, missing })?;
             }
         }
         run.into_iter().chain(qrels).try_for_each(Output::finish)
@@ -110,11 +116,6 @@ impl Args {
         }
         Ok(groups)
     }
-}
-
-pub(super) fn retriever(model: &str, flags: &EncoderFlags) -> Result<Box<dyn Retriever>> {
-    ensure!(model != Bm25::NAME || flags.dim.is_none(), problem("bm25 has no vectors to cut", "leave out --dim"));
-    Ok(if model == Bm25::NAME { Box::new(Bm25) } else { Box::new(flags.load(model)?) })
 }
 
 /// Some corpora, such as ArguAna's, hold the queries themselves. In others, an id is shared only by chance.

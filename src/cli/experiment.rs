@@ -12,6 +12,7 @@ use crate::study::Experiment;
 const EXAMPLES: &str = "\
 The settings, prompts and --max-tokens apply to every recipe and to the base row; the reference keeps its own.
 Rerunning a command carries on where it stopped, and several processes that run the same one share the work.
+So do the cards of --gpus: each trains runs of its own.
 
 Examples:
   kern-train experiment quickstart --out trial
@@ -55,7 +56,7 @@ impl Args {
         let Some(out) = self.out.filter(|_| !self.dry_run) else {
             return Ok(write!(stdout(), "{}", experiment.plan()?)?);
         };
-        write!(stdout(), "{}", experiment.run(&self.flags.machine()?, &out)?)?;
+        self.flags.launch().apart(|machine| Ok(write!(stdout(), "{}", experiment.run(machine, &out)?)?))?;
         eprintln!("the runs, report.html and figure-1.svg are in {}", out.display());
         Ok(())
     }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::common::EncoderFlags;
 use super::data::{line_of, write_lines};
-use super::eval::retriever;
+use crate::backend::Machine;
 use crate::data::{self, Columns, Corpus, Detail, Loaded, Options, Source, Triplet};
 use crate::output::{self, Output};
 use crate::recipe::{Mining, Ranks};
@@ -50,12 +50,17 @@ impl Args {
         let mining = Mining { negatives: self.negatives, ranks: self.ranks, margin: self.margin };
         mining.check()?;
         output::check_apart([&self.out], &[self.source.path.as_ref(), self.model.as_ref()])?;
-        let file = Output::create(&self.out)?;
-        let sources = [Source { columns: self.columns.unwrap_or_default(), ..self.source }];
+        self.flags.run(&self.model, &[&self.out], |machine| self.mine(machine, &mining))
+    }
+
+    fn mine(&self, machine: &Machine, mining: &Mining) -> Result<()> {
+        let file = machine.team.leads().then(|| Output::create(&self.out)).transpose()?;
+        let sources = [Source { columns: self.columns.clone().unwrap_or_default(), ..self.source.clone() }];
         let Loaded { mut rows, details, .. } =
             data::load(&sources, &Options { seed: 0, negatives: 0, holdout: 0.0 })?.remove(0);
         let corpus = Corpus::of_source(&sources[0], &rows)?;
-        let short = mining.mine(&mut *retriever(&self.model, &self.flags)?, &mut rows, &corpus, "mining")?;
+        let short = mining.mine(&mut *self.flags.retriever(machine, &self.model)?, &mut rows, &corpus, "mining")?;
+        let Some(file) = file else { return Ok(()) };
         write_lines(file, rows.iter().zip(details).map(line))?;
         eprintln!("mined for {} rows among {} passages", rows.len(), corpus.len());
         if short > 0 {

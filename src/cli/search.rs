@@ -1,13 +1,14 @@
 //! `kern-train search`
 
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::common::EncoderFlags;
+use super::common::{EncoderFlags, results};
+use crate::backend::Machine;
 use crate::data::{self, Columns, Item, npy};
 use crate::error::problem;
 use crate::eval::table::{align, one_line};
@@ -50,14 +51,18 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let queries: Vec<&str> = self.query.iter().map(|query| query.trim()).collect();
         ensure!(!queries.contains(&""), problem("a query is empty", "give the words to search for"));
+        self.flags.run(&self.model, &[], |machine| self.search(machine, &queries))
+    }
+
+    fn search(&self, machine: &Machine, queries: &[&str]) -> Result<()> {
         let passages = data::passages(&self.corpus, &self.columns.clone().unwrap_or_default())?;
         // The file's own ids may repeat, so the search goes by row.
         let rows = passages.iter().enumerate().map(|(row, item)| Item { id: row.to_string(), text: item.text.clone() });
         let corpus = rows.collect::<Vec<_>>().into();
-        let results = self.retriever(&passages)?.search(&queries, &corpus, self.top.get(), "searching")?;
+        let found = self.retriever(machine, &passages)?.search(queries, &corpus, self.top.get(), "searching")?;
 
-        let mut out = stdout().lock();
-        for (n, (query, hits)) in queries.iter().zip(results).enumerate() {
+        let mut out = results(machine);
+        for (n, (query, hits)) in queries.iter().zip(found).enumerate() {
             let mut lines = Vec::new();
             for (hit, rank) in hits.iter().zip(1..) {
                 let Item { id, text } = &passages[hit.id.parse::<usize>()?];
@@ -79,11 +84,11 @@ impl Args {
         Ok(())
     }
 
-    fn retriever(&self, passages: &[Item]) -> Result<Box<dyn Retriever>> {
-        let Some(path) = &self.vectors else { return super::eval::retriever(&self.model, &self.flags) };
+    fn retriever(&self, machine: &Machine, passages: &[Item]) -> Result<Box<dyn Retriever>> {
+        let Some(path) = &self.vectors else { return self.flags.retriever(machine, &self.model) };
         ensure!(self.model != Bm25::NAME, problem("bm25 uses no vectors", "leave out --vectors"));
         let vectors = npy::Reader::open(path)?;
         npy::check_hashes(path, passages.iter().map(|passage| &*passage.text))?;
-        Ok(Box::new(Stored { vectors, encoder: self.flags.load(&self.model)? }))
+        Ok(Box::new(Stored { vectors, encoder: self.flags.load(machine, &self.model)? }))
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use toml::Value;
 
-use super::common::ModelFlags;
+use super::common::{ModelFlags, results};
 use crate::data::Columns;
 use crate::recipe::Recipe;
 use crate::train::{Job, Plan};
@@ -17,6 +17,7 @@ Examples:
   kern-train --recipe quickstart
   kern-train --model HuggingFaceTB/SmolLM2-135M --data hi=pairs.csv --holdout 0.1 --out run
   kern-train --recipe a5 --stage english --out runs/a5
+  kern-train --recipe a5 --gpus 8 --batch 256
   kern-train export run --out my-retriever";
 
 #[derive(clap::Args)]
@@ -61,7 +62,7 @@ pub struct Settings {
     /// A stage's length, repeating the data as needed
     #[arg(long, value_name = "N", conflicts_with = "epochs")]
     steps: Option<i64>,
-    /// Queries in a step, up to 16384 [default: 32]
+    /// Queries in a step over all GPUs, up to 16384 [default: 32]
     #[arg(long, value_name = "N")]
     batch: Option<i64>,
     /// The peak learning rate [default: 2e-4]
@@ -120,12 +121,13 @@ impl Args {
         }
         let out =
             self.out.unwrap_or_else(|| Path::new("runs").join(Path::new(name).file_name().unwrap_or("run".as_ref())));
-        let machine = self.flags.machine()?;
-        let job = Job::prepare(&machine, &recipe, only)?;
-        job.findings(&[])?.iter().for_each(|finding| eprintln!("warning: {}", finding.text));
-        job.run(&machine, &out, &[], &mut stdout())?;
-        eprintln!("the run is in {}; `kern-train export` makes a model of it for other tools", out.display());
-        Ok(())
+        self.flags.launch().together(&[&out], |machine| {
+            let job = Job::prepare(machine, &recipe, only)?;
+            job.findings(&[])?.iter().for_each(|finding| eprintln!("warning: {}", finding.text));
+            job.run(machine, &out, &[], &mut results(machine))?;
+            eprintln!("the run is in {}; `kern-train export` makes a model of it for other tools", out.display());
+            Ok(())
+        })
     }
 
     fn recipe(&self) -> Result<Recipe> {

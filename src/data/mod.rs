@@ -83,6 +83,11 @@ pub fn hash(text: &str) -> u64 {
     seeded_hash(0, text.as_bytes())
 }
 
+/// The identity of a list of texts.
+pub fn hash_all(texts: &[&str]) -> u64 {
+    texts.iter().fold(0, |earlier, text| seeded_hash(earlier, text.as_bytes()))
+}
+
 fn seeded_hash(seed: u64, bytes: &[u8]) -> u64 {
     twox_hash::XxHash64::oneshot(seed, bytes)
 }

@@ -4,7 +4,8 @@ use anyhow::{Result, bail, ensure};
 
 use super::metrics::Hit;
 use super::search::{BLOCK, Best, Retriever};
-use crate::data::{Corpus, Item, npy};
+use crate::backend::Team;
+use crate::data::{Corpus, Item, hash, hash_all, npy};
 use crate::error::problem;
 use crate::model::{Encoder, Role};
 use crate::progress::Progress;
@@ -59,7 +60,7 @@ impl Retriever for Stored {
     }
 }
 
-/// `vectors_of` gives the vectors of each block of the corpus in turn.
+/// `vectors_of` gives the vectors of each block of the corpus in turn. A rank scores them for its share of the queries.
 fn search(
     encoder: &mut Encoder,
     queries: &[&str],
@@ -69,8 +70,10 @@ fn search(
     mut vectors_of: impl FnMut(&mut Encoder, &[Item], &mut Progress) -> Result<Vec<f32>>,
 ) -> Result<Vec<Vec<Hit>>> {
     let mut progress = Progress::new(label, (queries.len() + corpus.len()) as u64);
-    let mut best = vec![Best::new(depth); queries.len()];
-    let queries = encoder.encode(queries, Role::Query, &mut progress)?;
+    let search = || Ok(hash(&format!("{depth} of {} for {}", corpus.len(), hash_all(queries))));
+    encoder.team.agree("their queries or corpus", search)?;
+    let queries = encoder.encode_share(queries, Role::Query, &mut progress)?;
+    let mut best = vec![Best::new(depth); queries.len() / encoder.dim()];
     corpus.blocks(BLOCK, |items| {
         let documents = vectors_of(encoder, items, &mut progress)?;
         for (queries, best) in queries.chunks(QUERY_BLOCK * encoder.dim()).zip(best.chunks_mut(QUERY_BLOCK)) {
@@ -81,5 +84,19 @@ fn search(
         }
         Ok(())
     })?;
-    Ok(best.into_iter().map(Best::finish).collect())
+    gather(&encoder.team, best.into_iter().map(Best::finish).collect())
+}
+
+/// Every rank's rankings in turn. Scores travel as their bits, so that no tie is made or lost.
+fn gather(team: &Team, own: Vec<Vec<Hit>>) -> Result<Vec<Vec<Hit>>> {
+    if team.size() == 1 {
+        return Ok(own);
+    }
+    let mut lines = Vec::new();
+    for hits in own {
+        serde_json::to_writer(&mut lines, &Vec::from_iter(hits.iter().map(|hit| (&hit.id, hit.score.to_bits()))))?;
+    }
+    let (lines, hit) = (team.gather(lines)?, |(id, bits)| Hit { id, score: f32::from_bits(bits) });
+    let rankings = serde_json::Deserializer::from_slice(&lines).into_iter::<Vec<(String, u32)>>();
+    rankings.map(|hits| Ok(hits?.into_iter().map(hit).collect())).collect()
 }

@@ -62,6 +62,11 @@ impl Adapter {
         BTreeSet::from_iter(self.pairs.keys().map(|&(_, target)| target)).into_iter().collect()
     }
 
+    /// All its values, end to end.
+    pub fn values(&self) -> Vec<f32> {
+        self.pairs.values().flat_map(|pair| [&pair.a, &pair.b]).flatten().copied().collect()
+    }
+
     /// A hash of all its values, unless it is empty.
     pub fn fingerprint(&self) -> Option<String> {
         let values = self.pairs.values().flat_map(|pair| [&pair.a, &pair.b]);

@@ -8,7 +8,8 @@ use super::reading::Role;
 use super::tokenizer::Tokenizer;
 use super::workspace::Workspace;
 use super::{Tokens, ahead, cut};
-use crate::backend::{Arena, Device, Machine};
+use crate::backend::{Arena, Device, Machine, Team};
+use crate::data;
 use crate::error::problem;
 use crate::progress::Progress;
 
@@ -18,6 +19,7 @@ const BLOCK: usize = 2048;
 const FEW: usize = 8;
 
 pub struct Encoder {
+    pub team: Team,
     network: Network,
     tokenizer: Tokenizer,
     /// Holds the vectors of up to `texts` texts, and then the activations of one pass over some of them.
@@ -40,13 +42,15 @@ impl Encoder {
     }
 
     pub fn load(machine: &Machine, model: &Pretrained) -> Result<Self> {
-        let device = &machine.device;
+        let Machine { device, team, .. } = machine;
+        team.agree("their model", || Ok(data::hash(&format!("{} in {}", model.identity()?, model.precision))))?;
         let (tokenizer, needs) = (Tokenizer::new(model)?, Self::needs(device, model, model.adapter.rank));
         let bytes = needs.working_bytes(machine.budget())?;
         // Vectors get an eighth of whatever there is beyond the least.
         let texts = (FEW + (bytes - needs.least) / 8 / (model.config.hidden * size_of::<f32>())).min(BLOCK);
         let arena = device.allocate(bytes)?;
         Ok(Self {
+            team: team.clone(),
             network: Network::load(device, model, model.precision.in_encoding(), arena.clone())?,
             tokenizer,
             arena,
@@ -65,11 +69,20 @@ impl Encoder {
 
     /// A unit row for each text, in order. `progress` advances by texts.
     pub fn encode(&mut self, texts: &[&str], role: Role, progress: &mut Progress) -> Result<Vec<f32>> {
+        self.team.agree("their texts", || Ok(data::hash_all(texts).wrapping_add(role as u64)))?;
+        let own = self.encode_share(texts, role, progress)?;
+        self.team.gather(own)
+    }
+
+    /// The rows of this rank's share of `texts`. They are dealt by their bytes, so that each is tokenized only once.
+    pub fn encode_share(&mut self, texts: &[&str], role: Role, progress: &mut Progress) -> Result<Vec<f32>> {
+        let (count, texts) = (texts.len(), &texts[self.team.share(texts, |text| text.len())]);
         let mut all = Vec::with_capacity(texts.len() * self.dim());
         let blocks = texts.chunks(BLOCK).map(|block| self.tokenizer.encode_all(block, role));
         ahead(blocks, |block| block?.chunks(self.texts).try_for_each(|texts| self.embed(texts, &mut all, progress)))?;
         let fix = "the model's weights are damaged or too large for bf16: fetch or train it again";
         ensure!(all.iter().all(|value| value.is_finite()), problem("the model gives vectors that are not finite", fix));
+        progress.advance((count - texts.len()) as u64);
         Ok(all)
     }
 

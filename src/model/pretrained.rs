@@ -1,11 +1,12 @@
 //! A model as files: a base from the hub or a folder, how it reads texts, and the adapters finished on it so far.
 
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::config::{Config, Keys};
@@ -13,6 +14,7 @@ use super::precision::Precision;
 use super::read_json;
 use super::reading::Reading;
 use super::tensors::Tensors;
+use crate::data;
 use crate::error::problem;
 use crate::hub::{Kind, Repo};
 
@@ -61,13 +63,25 @@ impl Pretrained {
         Ok(model)
     }
 
+    /// All that decides a text's vector, apart from the precision. It is the same wherever the files lie.
+    pub fn identity(&self) -> Result<Value> {
+        let tokenizer = fs::read_to_string(&self.tokenizer).with_context(|| self.tokenizer.display().to_string())?;
+        Ok(json!({
+            "weights": [self.base.revision, self.weights()?.fingerprint()],
+            "adapter": [self.adapter.fingerprint(), self.adapter.alpha],
+            "config": self.json,
+            "tokenizer": [data::hash(&tokenizer), self.tokenizer_config],
+            "reading": self.reading,
+        }))
+    }
+
     fn open_base(name: &str, repo: Repo) -> Result<Self> {
         let path = repo.file("config.json")?;
         let json = read_json(&path)?;
         let config = Config::parse(&json).with_context(|| format!("{name}: config.json"))?;
         let name = match repo.commit() {
             Some(_) => name.to_owned(),
-            None => std::fs::canonicalize(name)?.display().to_string(),
+            None => fs::canonicalize(name)?.display().to_string(),
         };
         let mut reading = Reading::default_for(&config, [&name, json["_name_or_path"].as_str().unwrap_or_default()]);
         reading.declared_in(&repo, &config)?;

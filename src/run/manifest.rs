@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::data;
 use crate::error::problem;
 use crate::model::{Base, Reading, read_json};
 use crate::recipe::Stage;
@@ -72,6 +73,11 @@ impl Manifest {
         };
         let changed = keys.into_iter().filter(|&key| show(&old, key) != show(&new, key));
         changed.map(|key| format!("{key} was {} and is now {}", show(&old, key), show(&new, key))).collect()
+    }
+
+    /// A hash of what `differences` compares.
+    pub fn fingerprint(&self) -> u64 {
+        data::hash(&json!([self.inherited, self.identity(self.stages.len())]).to_string())
     }
 
     fn identity(&self, stages: usize) -> BTreeMap<String, Value> {

@@ -4,8 +4,10 @@
 
 mod board;
 mod card;
+mod checkpoint;
 mod export;
 mod manifest;
+mod shared;
 mod writer;
 
 use std::collections::HashSet;
@@ -16,9 +18,11 @@ use anyhow::{Context, Result, ensure};
 use crate::error::problem;
 use crate::model::tensors::{Tensor, Tensors, digest};
 use crate::model::{Adapter, PEFT_PREFIX, Pretrained};
+pub use checkpoint::{Checkpoint, Position, Steering};
 pub use export::{Form, export};
 pub use manifest::{Drawn, FORMAT, Manifest, StageRecord};
-pub use writer::{Checkpoint, Steering, Writer};
+pub use shared::Shared;
+pub use writer::Writer;
 
 const MANIFEST: &str = "run.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -55,6 +59,11 @@ impl Run {
     /// How many stages are finished.
     pub fn finished(&self) -> usize {
         (1..=self.manifest.stages.len()).take_while(|&number| self.stage_file(number, "safetensors").is_file()).count()
+    }
+
+    /// Whether it has finished the first `stages` stages of `manifest`, in just the same way.
+    pub fn has_finished(&self, manifest: &Manifest, stages: usize) -> bool {
+        self.finished() >= stages && self.manifest.differences(manifest, stages).is_empty()
     }
 
     /// Every stage that the model has been through, those of earlier runs first.
@@ -110,17 +119,6 @@ struct Header {
     /// Checkpoints only.
     #[serde(flatten)]
     position: Option<Position>,
-}
-
-/// Where in a run a checkpoint was made.
-#[derive(Clone, Copy, PartialEq, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Position {
-    /// Counts from 1.
-    pub stage: usize,
-    /// The steps done within it.
-    pub step: usize,
-    /// The bytes that the job could use. They decide how a batch is split, and so the order of its sums.
-    pub memory: usize,
 }
 
 impl Header {

@@ -9,38 +9,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::board::Board;
-use super::{Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER};
+use super::{Checkpoint, Header, LOG, MANIFEST, Manifest, Position, Run, SCORES, TOKENIZER};
 use crate::error::problem;
-use crate::model::tensors::{self, Tensors};
+use crate::model::tensors;
 use crate::model::{Adapter, Config, PEFT_PREFIX, Pretrained};
 use crate::output;
 
-const CHECKPOINT: &str = "checkpoint.safetensors";
-
-/// The adapter's values and AdamW's two moments. Batches and rates follow from the step and `steering`.
-pub struct Checkpoint {
-    pub position: Position,
-    pub state: [Adapter; 3],
-    pub steering: Steering,
-}
-
-/// What a stage has found out that decides its batches or its result. A checkpoint holds no tensor for a part that is empty.
-#[derive(Clone, Default)]
-pub struct Steering {
-    /// `[validations, languages]`
-    pub losses: Vec<f32>,
-    pub best: Adapter,
-    /// The places of its mined negatives. Their bits are stored as if they were f32.
-    pub negatives: Vec<u32>,
-}
-
-const STATE_PREFIXES: [&str; 3] = ["values.", "means.", "squares."];
-const BEST_PREFIX: &str = "best.";
-const LOSSES: &str = "validation_losses";
-const NEGATIVES: &str = "mined_negatives";
-
 pub struct Writer {
-    pub run: Run,
+    run: Run,
     log: File,
     /// From the first stage that this job begins.
     board: Option<Board>,
@@ -91,26 +67,14 @@ impl Writer {
         self.run.manifest.stages[..stages].iter().map(|stage| stage.steps()).sum()
     }
 
-    /// Gets ready for stage `number`: returns its checkpoint if it has one, and cuts the log back to there.
-    pub fn begin_stage(&mut self, number: usize, config: &Config) -> Result<Option<Checkpoint>> {
-        let position = position(&self.run.folder)?.filter(|position| position.stage == number);
-        let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + position.map_or(0, |at| at.step))?;
+    /// Gets ready for stage `number`, of which `done` steps are saved, by cutting the log back to there.
+    pub fn begin_stage(&mut self, number: usize, done: usize) -> Result<()> {
+        let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + done)?;
         self.log.set_len(kept.len() as u64)?;
         if self.board.is_none() {
             self.board = Some(Board::start(&self.run.folder, &kept)?);
         }
-        let Some(position) = position else { return Ok(None) };
-        let file = Tensors::open(&self.run.folder.join(CHECKPOINT))?;
-        let Header { rank, alpha, .. } = Header::of(&file)?;
-        let [values, means, squares] = STATE_PREFIXES.map(|prefix| Adapter::read(&file, config, prefix, rank, alpha));
-        let has_best = file.by_name.keys().any(|name| name.starts_with(BEST_PREFIX));
-        let bytes = |name| file.by_name.get(name).map_or(&[][..], |tensor| tensor.bytes());
-        let steering = Steering {
-            losses: bytemuck::pod_collect_to_vec(bytes(LOSSES)),
-            negatives: bytemuck::pod_collect_to_vec(bytes(NEGATIVES)),
-            best: if has_best { Adapter::read(&file, config, BEST_PREFIX, rank, alpha)? } else { Adapter::default() },
-        };
-        Ok(Some(Checkpoint { position, state: [values?, means?, squares?], steering }))
+        Ok(())
     }
 
     pub fn log(&mut self, line: &Value) -> Result<()> {
@@ -123,12 +87,8 @@ impl Writer {
     }
 
     pub fn save_checkpoint(&self, config: &Config, checkpoint: &Checkpoint) -> Result<()> {
-        let Checkpoint { position, state, steering: Steering { losses, best, negatives } } = checkpoint;
-        let all = state.iter().zip(STATE_PREFIXES).flat_map(|(part, prefix)| part.tensors(config, prefix));
-        let lists = [(LOSSES, &losses[..]), (NEGATIVES, bytemuck::cast_slice(negatives))].into_iter();
-        let lists = lists.filter(|(_, list)| !list.is_empty()).map(|(name, list)| (name.into(), [list.len(), 1], list));
-        let all = all.chain(best.tensors(config, BEST_PREFIX)).chain(lists);
-        self.save(self.run.folder.join(CHECKPOINT), all, &state[0], Some(*position))
+        let Checkpoint { position, state: [values, ..], .. } = checkpoint;
+        self.save(self.run.checkpoint_file(), checkpoint.tensors(config), values, Some(*position))
     }
 
     /// The adapter is written last of the stage's files, since it is what marks the stage as finished.
@@ -141,7 +101,7 @@ impl Writer {
         )?;
         remove(&self.run.folder.join(SCORES))?;
         self.save(self.run.stage_file(number, "safetensors"), adapter.tensors(config, PEFT_PREFIX), adapter, None)?;
-        remove(&self.run.folder.join(CHECKPOINT))
+        remove(&self.run.checkpoint_file())
     }
 
     /// The log reaches the disk first, so that it never lacks a step that the file holds.
@@ -160,19 +120,16 @@ impl Writer {
         tensors::save(&path, all.into_iter(), (Header::KEY, serde_json::to_string(&header)?))
     }
 
-    /// Copies stage `number` from `other` if that run has finished the very same stages up to it.
-    pub fn adopt(&mut self, number: usize, config: &Config, other: &Run) -> Result<bool> {
-        if other.finished() < number || !other.manifest.differences(&self.run.manifest, number).is_empty() {
-            return Ok(false);
-        }
-        [CHECKPOINT, SCORES].iter().try_for_each(|stale| remove(&self.run.folder.join(stale)))?;
-        self.begin_stage(number, config)?;
+    /// Copies stage `number` from `other`, which has finished the very same stages up to it.
+    pub fn adopt(&mut self, number: usize, other: &Run) -> Result<()> {
+        [self.run.checkpoint_file(), self.run.folder.join(SCORES)].iter().try_for_each(|stale| remove(stale))?;
+        self.begin_stage(number, 0)?;
         self.append(&log_lines(&other.folder, self.lines_of(number - 1)..self.lines_of(number))?)?;
         self.log.sync_all()?;
         for ending in ["queries", "safetensors"] {
             output::write(&self.run.stage_file(number, ending), fs::read(other.stage_file(number, ending))?)?;
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Keeps a table of the finished stages' scores, for the model card.
@@ -184,7 +141,7 @@ impl Writer {
 /// Checks that `new` changes none of the stages that `old` has begun, and returns their number.
 fn take_up(old: &Run, new: &mut Manifest) -> Result<usize> {
     let (folder, finished) = (&old.folder, old.finished());
-    let (checkpoint, saved) = (folder.join(CHECKPOINT), position(folder)?.map_or(0, |position| position.stage));
+    let (checkpoint, saved) = (old.checkpoint_file(), old.position()?.map_or(0, |position| position.stage));
     let later = (finished + 2..=old.manifest.stages.len()).map(|number| old.stage_file(number, "safetensors"));
     if let Some(later) = later.chain((saved > finished + 1).then(|| checkpoint.clone())).find(|path| path.exists()) {
         let missing = old.stage_file(finished + 1, "safetensors");
@@ -210,11 +167,6 @@ fn take_up(old: &Run, new: &mut Manifest) -> Result<usize> {
     );
     ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
     Ok(begun)
-}
-
-fn position(folder: &Path) -> Result<Option<Position>> {
-    let path = folder.join(CHECKPOINT);
-    if path.is_file() { Ok(Header::of(&Tensors::open(&path)?)?.position) } else { Ok(None) }
 }
 
 /// These lines of a run's log, as far as they are whole.

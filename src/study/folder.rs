@@ -55,17 +55,7 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// A hash of all that decides a model's vectors, and of this release. `None` stands for BM25.
 pub(super) fn model_key(model: Option<&Pretrained>) -> Result<u64> {
-    let describe = |model: &Pretrained| -> Result<_> {
-        let tokenizer = fs::read_to_string(&model.tokenizer).with_context(|| model.tokenizer.display().to_string())?;
-        Ok(json!({
-            "weights": [model.base.revision, model.weights()?.fingerprint()],
-            "adapter": [model.adapter.fingerprint(), model.adapter.alpha],
-            "config": model.json,
-            "tokenizer": [data::hash(&tokenizer), model.tokenizer_config],
-            "reading": model.reading,
-        }))
-    };
-    let identity = model.map_or(Ok(json!(Bm25::NAME)), describe)?;
+    let identity = model.map_or(Ok(json!(Bm25::NAME)), Pretrained::identity)?;
     Ok(data::hash(&json!([env!("CARGO_PKG_VERSION"), identity]).to_string()))
 }
 

@@ -28,7 +28,7 @@ use crate::error::problem;
 use crate::eval::Sets;
 use crate::model::{Config, DEFAULT_MAX_TOKENS, Encoder, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
-use crate::run::{self, Drawn, FORMAT, Manifest, Run, StageRecord, Writer};
+use crate::run::{self, Drawn, FORMAT, Manifest, Run, Shared, StageRecord, Writer};
 pub use batch::Batch;
 pub use plan::Plan;
 pub use step::{Outcome, Trainer, rate};
@@ -143,48 +143,55 @@ impl Job {
         Ok(Self { parent, model, tokenizer, manifest, stages, data, sets })
     }
 
-    /// Trains what `out` still lacks, and writes any scores before and after to `results`.
-    /// A stage that one of `others` has finished in just the same way is copied from there.
-    pub fn run(&self, machine: &Machine, out: &Path, others: &[Run], results: &mut dyn Write) -> Result<Run> {
-        let names: Vec<&str> = self.manifest.stages.iter().map(|stage| stage.settings.name.as_str()).collect();
-        let (Range { start, end }, finished) = (self.stages.clone(), Run::find(out)?.map_or(0, |run| run.finished()));
+    /// Starts the run in `out` or takes it up, without training. A folder with other settings is refused.
+    pub fn claim(&self, out: &Path) -> Result<Writer> {
+        let (start, finished) = (self.stages.start, Run::find(out)?.map_or(0, |run| run.finished()));
         if finished < start {
-            let (wanted, needed, out) = (names[start], names[finished], out.display());
+            let ([wanted, needed], out) =
+                ([start, finished].map(|at| &self.manifest.stages[at].settings.name), out.display());
             let cause = format!("stage {wanted} builds on stage {needed}, which is not finished in {out}");
             bail!(problem(cause, format!("run --stage {needed} first with the same --out, or leave --stage out")));
         }
-        let mut writer = Writer::open(out, self.manifest.clone(), &self.model, self.parent.as_ref())?;
+        Writer::open(out, self.manifest.clone(), &self.model, self.parent.as_ref())
+    }
+
+    /// Trains what `out` still lacks, and writes any scores before and after to `results`.
+    /// A stage that one of `others` has finished in just the same way is copied from there.
+    pub fn run(&self, machine: &Machine, out: &Path, others: &[Run], results: &mut dyn Write) -> Result<Run> {
+        let (team, Range { start, end }) = (&machine.team, self.stages.clone());
+        let job = (self.manifest.fingerprint(), start, end, self.sets.tasks.len());
+        team.agree("their recipe, model or data", || Ok(data::hash(&format!("{job:?}"))))?;
+        let mut folder = Shared::open(team, out, || self.claim(out))?;
+        let names: Vec<&str> = self.manifest.stages.iter().map(|stage| stage.settings.name.as_str()).collect();
         let title =
             |stages: usize| if stages == 0 { "before training".into() } else { format!("after {}", names[stages - 1]) };
-        if let Some(table) = self.score(machine, &writer.run, start, title(start))? {
+        if let Some(table) = self.score(machine, &folder.run, start, title(start))? {
             writeln!(results, "{table}")?;
         }
-        (start + 1..=end).try_for_each(|number| self.complete_stage(machine, &mut writer, number, others))?;
-        if let Some(mut table) = self.score(machine, &writer.run, end, title(end))? {
-            table.extend(self.sets.overlaps(&writer.run)?.iter().map(|overlap| format!("note: {overlap}\n")));
+        (start + 1..=end).try_for_each(|number| self.complete_stage(machine, &mut folder, number, others))?;
+        if let Some(mut table) = self.score(machine, &folder.run, end, title(end))? {
+            table.extend(self.sets.overlaps(&folder.run)?.iter().map(|overlap| format!("note: {overlap}\n")));
             if self.manifest.stages[..end].iter().any(|stage| stage.settings.is_steered()) {
                 table += "note: some held-out rows steered the training, so their scores are not a clean test\n";
             }
             write!(results, "{table}")?;
-            if end == writer.run.finished() {
-                writer.save_scores(&table)?;
+            if end == folder.run.finished() {
+                folder.write(|writer| writer.save_scores(&table))?;
             }
         }
-        Ok(writer.run)
+        Ok(folder.run)
     }
 
-    fn complete_stage(&self, machine: &Machine, writer: &mut Writer, number: usize, others: &[Run]) -> Result<()> {
+    fn complete_stage(&self, machine: &Machine, folder: &mut Shared, number: usize, others: &[Run]) -> Result<()> {
         let (record, sources) = (&self.manifest.stages[number - 1], &self.data[number - 1]);
         let place = format!("stage {number} of {}, {}", self.manifest.stages.len(), record.settings.name);
-        if number <= writer.run.finished() {
+        if number <= folder.run.finished() {
             eprintln!("{place}: already finished");
             return Ok(());
         }
-        for other in others {
-            if writer.adopt(number, &self.model.config, other)? {
-                eprintln!("{place}: the same as in {}, and copied from there", other.folder.display());
-                return Ok(());
-            }
+        if let Some(other) = others.iter().find(|other| other.has_finished(&self.manifest, number)) {
+            eprintln!("{place}: the same as in {}, and copied from there", other.folder.display());
+            return folder.write(|writer| writer.adopt(number, other)).and_then(|()| folder.settle());
         }
         let rows: Vec<_> = record.drawn.iter().map(|drawn| format!("{} {}", drawn.rows, drawn.label)).collect();
         eprintln!("{place}: {} steps on {} rows", record.steps(), rows.join(" + "));
@@ -192,7 +199,7 @@ impl Job {
         if record.settings.batch == 1 && !has_negatives && record.settings.mine.is_none() {
             eprintln!("warning: with a batch of 1 and no hard negatives, this stage has nothing to learn from");
         }
-        stage::train(machine, writer, number, &self.tokenizer, sources)
+        stage::train(machine, folder, number, &self.tokenizer, sources)
     }
 
     /// The table of scores for the run's first `stages` stages, if there is anything to score on.

@@ -2,20 +2,18 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Display};
-use std::path::Path;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
 
 use super::count::{Count, Known, Texts, tokens_per_row};
-use super::{Job, Trainer, Validation, check_shape, load_data, open_model};
+use super::{Trainer, Validation, check_shape, load_data, open_model};
 use crate::backend::Choice;
 use crate::data::{self, Loaded, Purpose, Source};
 use crate::eval::table::{align, one_line};
 use crate::model::tensors::Tensors;
 use crate::model::{Encoder, GIB, Needs, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
-use crate::run::{Run, Writer};
 
 /// Displays as the tables of `--dry-run`.
 #[derive(Default)]
@@ -37,13 +35,6 @@ struct Rows {
     /// For each source.
     counts: Vec<Count>,
     loaded: Vec<Loaded>,
-}
-
-impl Job {
-    /// Starts the run in `out` without training, so that a folder with other settings is refused early.
-    pub fn claim(&self, out: &Path) -> Result<Run> {
-        Ok(Writer::open(out, self.manifest.clone(), &self.model, self.parent.as_ref())?.run)
-    }
 }
 
 impl Plan {

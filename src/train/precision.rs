@@ -18,9 +18,9 @@ pub fn checked(
         return load(stage);
     }
     let batch = batch()?;
-    let exact = load(&Stage { precision: Precision::Bf16, ..stage.clone() })?.gradient(&batch)?;
+    let (_, exact) = load(&Stage { precision: Precision::Bf16, ..stage.clone() })?.gradient(&batch)?;
     let trainer = load(stage)?;
-    let cosine = cosine(&trainer.gradient(&batch)?, &exact);
+    let cosine = cosine(&trainer.gradient(&batch)?.1.values(), &exact.values());
     let found = format!("the first batch's gradient in {} has a cosine of {cosine:.4} with bf16's", stage.precision);
     let nearer = if stage.precision == Precision::Int8 { "int8-backward, or =bf16" } else { "bf16" };
     // The advice names the stage, since an earlier one may be finished and would refuse another precision.

@@ -15,27 +15,27 @@ use crate::backend::Machine;
 use crate::data::{self, Loaded};
 use crate::model::{Tokenizer, ahead};
 use crate::recipe::Stage;
-use crate::run::{Checkpoint, Position, Steering, Writer};
+use crate::run::{Checkpoint, Position, Shared, Steering};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(240);
 
 /// Trains stage `number` of the run, counted from 1, on top of the stages before it.
 pub fn train(
     machine: &Machine,
-    writer: &mut Writer,
+    folder: &mut Shared,
     number: usize,
     tokenizer: &Tokenizer,
     sources: &[Loaded],
 ) -> Result<()> {
-    let (record, seed) = (writer.run.manifest.stages[number - 1].clone(), writer.run.manifest.seed);
+    let (record, seed) = (folder.run.manifest.stages[number - 1].clone(), folder.run.manifest.seed);
     let (stage, steps) = (&record.settings, record.steps());
-    let Start { trainer, position, steering, sources } = Start::new(machine, writer, number, tokenizer, sources)?;
+    let Start { trainer, position, steering, sources } = Start::new(machine, folder, number, tokenizer, sources)?;
     let (sources, done) = (&*sources, position.step);
     let validation = Validation::new(stage, sources, tokenizer, seed, number)?;
     let mut sampler = Sampler::new(stage, sources, seed, number);
     let (interrupt, meter, last_save) = (Interrupt::catch()?, Meter::new(&stage.name, done, steps), Instant::now());
     let mut underway =
-        Underway { stage, steps, sources, writer, trainer, position, steering, meter, interrupt, last_save };
+        Underway { stage, steps, sources, folder, trainer, position, steering, meter, interrupt, last_save };
 
     // A validation can change the batches after it, so none is prepared across one.
     for (index, span) in validation.spans().enumerate() {
@@ -63,7 +63,7 @@ struct Underway<'a> {
     stage: &'a Stage,
     steps: usize,
     sources: &'a [Loaded],
-    writer: &'a mut Writer,
+    folder: &'a mut Shared,
     trainer: Trainer,
     /// After the latest step.
     position: Position,
@@ -93,14 +93,19 @@ impl<'a> Underway<'a> {
 
     /// Logs the latest step, and saves a checkpoint if one is due. After an interrupt, that ends the job.
     fn record(&mut self, line: &Line) -> Result<()> {
-        self.writer.log(&serde_json::to_value(line)?)?;
-        let (is_interrupted, position) = (self.interrupt.happened(), self.position);
-        if is_interrupted || self.last_save.elapsed() >= CHECKPOINT_INTERVAL {
-            let checkpoint = Checkpoint { position, state: self.trainer.state()?, steering: self.steering.clone() };
-            self.writer.save_checkpoint(&self.trainer.network.config, &checkpoint)?;
-            self.last_save = Instant::now();
-        }
+        // A signal may reach only some of the ranks.
+        let (is_interrupted, position) = (self.trainer.team.any(self.interrupt.happened())?, self.position);
+        self.folder.write(|writer| {
+            writer.log(&serde_json::to_value(line)?)?;
+            if is_interrupted || self.last_save.elapsed() >= CHECKPOINT_INTERVAL {
+                let checkpoint = Checkpoint { position, state: self.trainer.state()?, steering: self.steering.clone() };
+                writer.save_checkpoint(&self.trainer.network.config, &checkpoint)?;
+                self.last_save = Instant::now();
+            }
+            Ok(())
+        })?;
         if is_interrupted {
+            self.folder.settle()?;
             bail!(
                 "stopped after step {} of {}, which is saved; the same command carries on",
                 position.step,
@@ -119,8 +124,10 @@ impl<'a> Underway<'a> {
             adapter = self.steering.best;
         }
         let queries = seen.map(|(source, row)| data::hash(&self.sources[source].rows[row].query)).collect();
-        self.writer.finish_stage(self.position.stage, &self.trainer.network.config, &adapter, queries)?;
-        if self.interrupt.happened() {
+        let (number, config) = (self.position.stage, &self.trainer.network.config);
+        self.folder.write(|writer| writer.finish_stage(number, config, &adapter, queries))?;
+        self.folder.settle()?;
+        if self.trainer.team.any(self.interrupt.happened())? {
             bail!("stopped after {place}, which is finished; the same command carries on");
         }
         eprint!("{summary}");

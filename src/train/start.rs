@@ -9,9 +9,9 @@ use super::sampler::{self, Sampler};
 use super::step::Trainer;
 use super::{mining, precision};
 use crate::backend::Machine;
-use crate::data::Loaded;
+use crate::data::{self, Loaded};
 use crate::model::{Adapter, Tokenizer};
-use crate::run::{Checkpoint, Position, Steering, Writer};
+use crate::run::{Checkpoint, Position, Shared, Steering};
 
 pub struct Start<'a> {
     pub trainer: Trainer,
@@ -24,21 +24,26 @@ pub struct Start<'a> {
 impl<'a> Start<'a> {
     pub fn new(
         machine: &Machine,
-        writer: &mut Writer,
+        folder: &mut Shared,
         number: usize,
         tokenizer: &Tokenizer,
         sources: &'a [Loaded],
     ) -> Result<Self> {
-        let (model, device) = (writer.run.model_after(number - 1)?, &machine.device);
-        let checkpoint = writer.begin_stage(number, &model.config)?;
-        let (stage, seed) = (&writer.run.manifest.stages[number - 1].settings, writer.run.manifest.seed);
-        let memory = device.budget(machine.memory.or(checkpoint.as_ref().map(|checkpoint| checkpoint.position.memory)));
-        let (trainer, step, steering) = match checkpoint {
-            Some(Checkpoint { position, state: [values, means, squares], steering }) => {
-                let trainer = Trainer::new(device, &model, stage, &values, memory)?;
+        let model = folder.run.model_after(number - 1)?;
+        let checkpoint = folder.run.checkpoint(number, &model.config)?;
+        let saved = checkpoint.as_ref().map(|checkpoint| checkpoint.position);
+        machine.team.agree("their checkpoint", || Ok(data::hash(&format!("{number} from {saved:?}"))))?;
+        let step = saved.map_or(0, |position| position.step);
+        folder.write(|writer| writer.begin_stage(number, step))?;
+        let (stage, seed) = (&folder.run.manifest.stages[number - 1].settings, folder.run.manifest.seed);
+        let memory = machine.device.budget(machine.memory.or(saved.map(|position| position.memory)));
+        let machine = &Machine { memory: Some(memory), ..machine.clone() };
+        let (trainer, steering) = match checkpoint {
+            Some(Checkpoint { state: [values, means, squares], steering, .. }) => {
+                let trainer = Trainer::new(machine, &model, stage, &values)?;
                 trainer.restore_moments(&means, &squares)?;
-                eprintln!("carrying on from step {}", position.step);
-                (trainer, position.step, steering)
+                eprintln!("carrying on from step {step}");
+                (trainer, steering)
             }
             None => {
                 // Mining gives its memory back before the trainer takes any.
@@ -46,9 +51,9 @@ impl<'a> Start<'a> {
                 let steering = Steering { negatives: found.unwrap_or_default(), ..Steering::default() };
                 let rng = &mut sampler::stream(seed, number, 0);
                 let fresh = Adapter::fresh(&model.config, &stage.targets, stage.rank, stage.alpha(), rng);
-                let load = |stage: &_| Trainer::new(device, &model, stage, &fresh, memory);
+                let load = |stage: &_| Trainer::new(machine, &model, stage, &fresh);
                 let first = || Batch::drawn(tokenizer, sources, &Sampler::new(stage, sources, seed, number).draw());
-                (precision::checked(stage, load, first)?, 0, steering)
+                (precision::checked(stage, load, first)?, steering)
             }
         };
         let mined = stage.mining().map(|how| mining::apply(&steering.negatives, &how, sources));

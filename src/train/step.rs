@@ -2,11 +2,16 @@
 //!
 //! The loss needs every vector before any gradient can flow. So the first texts, as many as fit, keep their
 //! activations; the rest are encoded without, and replayed one run at a time once their gradient is known.
+//!
+//! With several ranks, each does that for its share of the texts. All get every vector and work out the whole loss, so
+//! the sum of their adapters' gradients is the whole batch's.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
 use super::batch::Batch;
-use crate::backend::{Arena, Device, Loss, Matrix, Parameters, Update};
+use crate::backend::{Arena, Loss, Machine, Matrix, Team, Update};
 use crate::error::problem;
 use crate::model::{Adapter, Config, Needs, Network, Pretrained, Tokens, Trainable, Workspace};
 use crate::recipe::Stage;
@@ -44,6 +49,7 @@ impl Whole {
 pub struct Trainer {
     pub network: Network,
     pub trainable: Trainable,
+    pub team: Team,
     stage: Stage,
     arena: Arena,
 }
@@ -74,29 +80,25 @@ impl Trainer {
         Trainable::lay_out(config, &stage.targets, stage.rank, stage.alpha(), arena)
     }
 
-    /// Takes all the memory that the stage will use, within `budget` bytes, and starts from `adapter`.
-    pub fn new(device: &Device, model: &Pretrained, stage: &Stage, adapter: &Adapter, budget: usize) -> Result<Self> {
-        let working = Self::needs(model, model.adapter.rank, stage).working_bytes(budget)?;
+    /// Takes all the memory that the stage will use, and starts from `adapter`.
+    pub fn new(machine: &Machine, model: &Pretrained, stage: &Stage, adapter: &Adapter) -> Result<Self> {
+        let device = &machine.device;
+        let working = Self::needs(model, model.adapter.rank, stage).working_bytes(machine.budget())?;
         let mut arena =
             device.allocate(Arena::measure(|arena| Self::trainable(&model.config, stage, arena)) + working)?;
         let trainable = Self::trainable(&model.config, stage, &mut arena);
         trainable.start(&**device, adapter)?;
         let network = Network::load(device, model, stage.precision.in_training(), arena.clone())?;
-        Ok(Self { network, trainable, stage: stage.clone(), arena })
+        Ok(Self { network, trainable, team: machine.team.clone(), stage: stage.clone(), arena })
     }
 
-    /// Adds the gradient of the batch's mean loss to the adapter's, and returns each query's loss.
-    pub fn accumulate(&self, batch: &Batch) -> Result<Vec<f32>> {
-        self.network.device.read(&self.enqueue_gradient(batch)?.loss.losses)
-    }
-
-    /// The gradient of the batch's mean loss, as one flat array. It leaves no trace in the trainer.
-    pub fn gradient(&self, batch: &Batch) -> Result<Vec<f32>> {
-        let (device, Parameters { gradients, live, .. }) = (&self.network.device, &self.trainable.parameters);
-        self.enqueue_gradient(batch)?;
-        let flat = device.read(gradients)?.into_iter().zip(device.read(live)?);
+    /// Each query's loss, and the gradient of their mean. It leaves no trace in the trainer.
+    pub fn gradient(&self, batch: &Batch) -> Result<(Vec<f32>, Adapter)> {
+        let (device, gradients) = (&*self.network.device, &self.trainable.parameters.gradients);
+        let losses = device.read(&self.enqueue_gradient(batch)?.loss.losses)?;
+        let gradient = self.trainable.read(device, gradients)?;
         device.zero(gradients)?;
-        Ok(flat.filter(|&(_, live)| live != 0).map(|(value, _)| value).collect())
+        Ok((losses, gradient))
     }
 
     /// Step `number`, counted from 1. If the loss or the gradient is not finite, the adapter stays as it was.
@@ -121,32 +123,39 @@ impl Trainer {
         device.write(&whole.loss.log_counts, &batch.log_counts)?;
         device.write(&whole.loss.excluded, &batch.excluded)?;
 
-        let forward = |run: &std::ops::Range<usize>, keep| {
+        let forward = |run: &Range<usize>, keep| {
             network.forward(Some(trainable), &arena, &texts[run.clone()], whole.vectors.slice(run.clone()), keep)
         };
-        let runs = network.workspace(Some(trainable), true).split(texts, arena.free(), usize::MAX);
-        let (kept, replayed) = (&runs[0], &runs[1..]);
-        for run in
-            network.workspace(Some(trainable), false).split(&texts[kept.end..], arena.free(), device.pass_tokens())
-        {
-            forward(&(kept.end + run.start..kept.end + run.end), false)?;
+        let split = |own: Range<usize>, keep, max_tokens| {
+            let runs = network.workspace(Some(trainable), keep).split(&texts[own.clone()], arena.free(), max_tokens);
+            runs.into_iter().map(move |run| own.start + run.start..own.start + run.end)
+        };
+        let share = self.team.share(texts, Vec::len);
+        let mut runs = split(share.clone(), true, usize::MAX);
+        let kept = runs.next();
+        // The other ranks' rows are zeros here, so the sum over the ranks gathers them exactly.
+        device.zero(&whole.vectors)?;
+        for run in split(kept.as_ref().map_or(share.end, |kept| kept.end)..share.end, false, device.pass_tokens()) {
+            forward(&run, false)?;
         }
-        let pass = forward(kept, true)?;
+        let mut pass = kept.as_ref().map(|kept| forward(kept, true)).transpose()?;
+        self.team.sum(&whole.vectors)?;
         device.contrastive_loss(&whole.loss)?;
-        network.backward(trainable, pass, &whole.d_vectors.slice(kept.clone()))?;
-        for run in replayed {
-            network.backward(trainable, forward(run, true)?, &whole.d_vectors.slice(run.clone()))?;
+        for run in kept.into_iter().chain(runs) {
+            let pass = pass.take().map_or_else(|| forward(&run, true), Ok)?;
+            network.backward(trainable, pass, &whole.d_vectors.slice(run))?;
         }
+        self.team.sum(&trainable.parameters.gradients)?;
         Ok(whole)
     }
 
     /// A unit row for each text, with the adapter as it is now. It takes no more memory than a step, and changes nothing.
     pub fn vectors(&self, texts: &[Tokens]) -> Result<Vec<f32>> {
-        let mut all = Vec::new();
-        for texts in texts.chunks(self.stage.batch * (2 + self.stage.negatives)) {
-            all.extend(self.network.embed(Some(&self.trainable), self.arena.clone(), texts, drop)?);
+        let mut own = Vec::new();
+        for texts in texts[self.team.share(texts, Vec::len)].chunks(self.stage.batch * (2 + self.stage.negatives)) {
+            own.extend(self.network.embed(Some(&self.trainable), self.arena.clone(), texts, drop)?);
         }
-        Ok(all)
+        self.team.gather(own)
     }
 
     /// The adapter's values and AdamW's two moments.

@@ -52,7 +52,7 @@ pub fn compare(device: &Device) -> Result<Gaps> {
 
 /// Each text's vector, and each adapter matrix's gradient as AdamW's first moment holds it.
 fn outputs(device: &Device, mut model: Pretrained) -> Result<[Vec<Vec<f32>>; 2]> {
-    let (machine, rng) = (Machine { device: device.clone(), memory: None }, &mut ChaCha8Rng::seed_from_u64(0));
+    let (machine, rng) = (Machine::alone(device.clone(), None), &mut ChaCha8Rng::seed_from_u64(0));
     let (targets, precision) = (Projection::ALL.into(), model.precision);
     let stage = Stage { batch: QUERIES, targets, precision, temperature: 0.5, ..Stage::default() };
     let mut adapter = Adapter::fresh(&model.config, &stage.targets, stage.rank, stage.alpha(), rng);
@@ -69,7 +69,7 @@ fn outputs(device: &Device, mut model: Pretrained) -> Result<[Vec<Vec<f32>>; 2]>
         log_counts: vec![0.0; texts.len() - QUERIES],
         excluded: vec![0; QUERIES],
     };
-    let trainer = Trainer::new(device, &model, &stage, &adapter, machine.budget())?;
+    let trainer = Trainer::new(&machine, &model, &stage, &adapter)?;
     trainer.step(&batch, 1, stage.lr)?;
     let [_, means, _] = trainer.state()?;
     Ok([

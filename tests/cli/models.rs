@@ -275,7 +275,7 @@ fn p02_random_texts_packed_in_any_memory_embed_as_they_do_alone() {
     let (model, device) = (open(&world, "model"), Choice::Cpu.open().unwrap());
     let needs = Encoder::needs(&device, &model, 0);
     let encode = |texts: &[&str], spare: usize| {
-        let machine = Machine { device: device.clone(), memory: Some(needs.fixed + needs.least + spare) };
+        let machine = Machine::alone(device.clone(), Some(needs.fixed + needs.least + spare));
         Encoder::load(&machine, &model).unwrap().encode(texts, Role::Document, &mut Progress::new("", 0)).unwrap()
     };
     let texts: Vec<String> = (0..24).map(|n| format!("{n} tea ").repeat(rng.random_range(0..40))).collect();

@@ -2,7 +2,7 @@
 #![cfg(unix)]
 
 use std::fs;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -10,57 +10,15 @@ use libc::{SIGINT, SIGKILL, SIGTERM};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::world::{PROGRAM, TRAIN, World};
+use crate::world::{Background, PROGRAM, TRAIN, World};
 
 const STEERED: &str = "--holdout 0.25 --set mixed.sampling=adaptive --set mixed.keep_best=true --set mixed.validate_every=2 \
      --set mixed.mine=true";
 
-/// A job in the background, which does not outlive its test.
-struct Job(Child);
-
-impl Job {
-    fn start(world: &World, line: &str) -> Self {
-        Self(world.command(line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap())
-    }
-
-    fn is_running(&mut self) -> bool {
-        self.0.try_wait().unwrap().is_none()
-    }
-
-    /// Waits until `run` has logged more than `steps`, or the job has ended.
-    fn after(mut self, world: &World, steps: usize) -> Self {
-        let log = world.folder.path().join("run/metrics.jsonl");
-        while self.is_running() && fs::read_to_string(&log).unwrap_or_default().lines().count() <= steps {
-            sleep(Duration::from_millis(1));
-        }
-        self
-    }
-
-    fn send(&mut self, signal: i32) {
-        if self.is_running() {
-            // SAFETY: the call takes no pointer, and the id is our child's until it has been waited for.
-            assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
-        }
-    }
-
-    /// Returns its stderr.
-    fn stop(mut self, signal: i32) -> String {
-        self.send(signal);
-        std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap()
-    }
-}
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.send(SIGKILL);
-        self.0.wait().unwrap();
-    }
-}
-
 /// A run that is stopped in its first stage, and would take days to finish.
 fn stopped_run(world: &World) -> String {
     let train = format!("{TRAIN} --steps 1000000000 --out run");
-    assert!(Job::start(world, &train).after(world, 1).stop(SIGTERM).contains("which is saved"));
+    assert!(world.start(&train).after(world, 1).stop(SIGTERM).contains("which is saved"));
     train
 }
 
@@ -72,7 +30,7 @@ fn p19_p20_a_run_stopped_in_either_stage_ends_as_one_left_alone() {
     world.succeeds(&format!("{train} whole"));
     let train = format!("{train} run");
     let stops_in = |(signal, steps, stage)| {
-        let stderr = Job::start(&world, &train).after(&world, steps).stop(signal);
+        let stderr = world.start(&train).after(&world, steps).stop(signal);
         stderr.contains(&format!("of stage {stage}, which is saved"))
     };
     // On a busy machine a signal may come too late for its stage.
@@ -99,7 +57,7 @@ fn p21_a_run_killed_at_any_moment_ends_as_one_left_alone() {
     let (whole, train, mut kills) = (start.elapsed(), format!("{train} run"), 0);
     while kills < 50 {
         for _ in 0..5 {
-            let mut job = Job::start(&world, &train);
+            let mut job = world.start(&train);
             let deadline = Instant::now() + whole.mul_f64(rng.random::<f64>().powi(2));
             while job.is_running() && Instant::now() < deadline {
                 sleep(Duration::from_micros(200));
@@ -121,7 +79,7 @@ fn p21_a_run_killed_at_any_moment_ends_as_one_left_alone() {
 fn two_jobs_cannot_share_a_run_folder() {
     let world = World::with_model("mistral");
     let train = format!("{TRAIN} --steps 1000000000 --out run");
-    let first = Job::start(&world, &train).after(&world, 0);
+    let first = world.start(&train).after(&world, 0);
     world.fails(&train, "another job is working in run");
     assert!(first.stop(SIGINT).contains("which is saved"));
     assert!(world.log("run").iter().zip(1..).all(|(line, step)| line["step"] == step));
@@ -132,7 +90,7 @@ fn a_stopped_run_may_carry_on_in_less_memory() {
     let world = World::with_model("mistral");
     let train = stopped_run(&world);
     let done = world.log("run").len();
-    let stderr = Job::start(&world, &format!("{train} --memory 0.001")).after(&world, done).stop(SIGTERM);
+    let stderr = world.start(&format!("{train} --memory 0.001")).after(&world, done).stop(SIGTERM);
     assert!(stderr.contains(&format!("carrying on from step {done}")) && stderr.contains("which is saved"), "{stderr}");
     world.fails("export run --out merged", "run has no finished stage");
 }
@@ -146,8 +104,8 @@ fn p21_a_full_disk_leaves_the_last_checkpoint_whole() {
     let blocks = before["checkpoint.safetensors"].len() / 1024 - 1;
     let mut command = Command::new("bash");
     let script = format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" {train}");
-    command.args(["-c", &script, PROGRAM]).current_dir(&world.folder).stderr(Stdio::piped());
-    let stderr = Job(command.spawn().unwrap()).after(&world, done).stop(SIGTERM);
+    command.args(["-c", &script, PROGRAM]).current_dir(&world.folder);
+    let stderr = Background::start(&mut command).after(&world, done).stop(SIGTERM);
     assert!(stderr.contains("fix: make room") && !stderr.contains("which is saved"), "{stderr}");
     let (after, is_kept) = (world.files("run"), |name: &&String| !name.contains("tfevents"));
     assert!(
@@ -164,7 +122,7 @@ fn a_damaged_checkpoint_is_named() {
     let zeroed = [&whole[..whole.len() - 64], &[0; 64]].concat();
     for bytes in [&[], &whole[..100], &whole[..whole.len() - 1], &zeroed] {
         fs::write(&path, bytes).unwrap();
-        let stderr = Job::start(&world, &train).after(&world, world.log("run").len() + 9).stop(SIGKILL);
+        let stderr = world.start(&train).after(&world, world.log("run").len() + 9).stop(SIGKILL);
         assert!(stderr.contains("run/checkpoint.safetensors") && stderr.contains("fix: "), "{stderr}");
     }
 }
@@ -182,7 +140,7 @@ fn a_checkpoint_that_outlives_its_stage_is_cleared() {
 #[test]
 fn a_signal_that_comes_twice_at_once_still_saves() {
     let world = World::with_model("mistral");
-    let mut job = Job::start(&world, &format!("{TRAIN} --steps 1000000000 --out run")).after(&world, 1);
+    let mut job = world.start(&format!("{TRAIN} --steps 1000000000 --out run")).after(&world, 1);
     job.send(SIGINT);
     assert!(job.stop(SIGTERM).contains("which is saved"));
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
 
 use kern_train::data::npy;
 use serde_json::Value;
@@ -92,6 +94,10 @@ impl World {
         command
     }
 
+    pub fn start(&self, line: &str) -> Background {
+        Background::start(&mut self.command(line))
+    }
+
     pub fn run(&self, line: &str) -> Output {
         self.command(line).output().unwrap()
     }
@@ -149,6 +155,63 @@ impl World {
         assert_eq!(lengths.len() / 8, 2 + log.len(), "two records open the file, and each step has one");
         files.insert("tensorboard".into(), lengths);
         files
+    }
+}
+
+/// A job in the background, which does not outlive its test.
+pub struct Background(Child);
+
+#[derive(Debug)]
+#[allow(dead_code, reason = "the tests of ranks read the rest")]
+pub struct End {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
+    }
+
+    /// Waits until `run` has logged more than `steps`, or the job has ended.
+    pub fn after(mut self, world: &World, steps: usize) -> Self {
+        let log = world.folder.path().join("run/metrics.jsonl");
+        while self.is_running() && fs::read_to_string(&log).unwrap_or_default().lines().count() <= steps {
+            sleep(Duration::from_millis(1));
+        }
+        self
+    }
+
+    pub fn send(&mut self, signal: i32) {
+        if self.is_running() {
+            // SAFETY: the call takes no pointer, and the id is our child's until it has been waited for.
+            assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
+        }
+    }
+
+    /// Returns its stderr.
+    pub fn stop(mut self, signal: i32) -> String {
+        self.send(signal);
+        self.end().stderr
+    }
+
+    /// Waits for it, and for all that share its stderr. Its stdout must fit in a pipe.
+    pub fn end(mut self) -> End {
+        let stderr = std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap();
+        let stdout = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
+        End { code: self.0.wait().unwrap().code(), stdout, stderr }
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.send(libc::SIGKILL);
+        self.0.wait().unwrap();
     }
 }
 

@@ -69,7 +69,8 @@ impl Fixture {
     }
 
     pub fn trainer(&self, adapter: &Adapter, budget: usize) -> Trainer {
-        Trainer::new(&self.device, &self.model, &self.stage(adapter), adapter, budget).unwrap()
+        Trainer::new(&Machine::alone(self.device.clone(), Some(budget)), &self.model, &self.stage(adapter), adapter)
+            .unwrap()
     }
 
     pub fn batch(&self, rows: &[Triplet]) -> Batch {
@@ -82,8 +83,7 @@ impl Fixture {
 
     /// The queries, then the positives, then the negatives.
     pub fn vectors(&self, model: &Pretrained) -> Vec<f32> {
-        let mut encoder =
-            Encoder::load(&Machine { device: self.device.clone(), memory: Some(64 << 20) }, model).unwrap();
+        let mut encoder = Encoder::load(&Machine::alone(self.device.clone(), Some(64 << 20)), model).unwrap();
         let queries: Vec<&str> = self.rows.iter().map(|row| &*row.query).collect();
         let passages = self.rows.iter().map(|row| &row.positive).chain(self.rows.iter().map(|row| &row.negatives[0]));
         let documents: Vec<&str> = passages.map(|passage| &*passage.text).collect();

@@ -4,6 +4,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod fixture;
+#[path = "../common/threads.rs"]
+mod threads;
 
 use std::sync::Arc;
 
@@ -19,12 +21,15 @@ use libtest_mimic::Trial;
 
 const DECODERS: [&str; 5] = ["cohere2", "llama", "mistral", "qwen2", "qwen3"];
 
-fn flat(adapter: &Adapter) -> Vec<f32> {
-    adapter.pairs.values().flat_map(|pair| [&pair.a, &pair.b]).flatten().copied().collect()
-}
-
-fn gradient(trainer: &Trainer) -> Adapter {
-    trainer.trainable.read(&*trainer.network.device, &trainer.trainable.parameters.gradients).unwrap()
+/// The losses of all batches, and the sum of their gradients.
+fn over_batches(fixture: &Fixture, trainer: &Trainer) -> (Vec<f32>, Adapter) {
+    let each = fixture.batches().into_iter().map(|batch| trainer.gradient(&batch).unwrap());
+    let add = |(losses, mut sum): (Vec<f32>, Adapter), (more, gradient): (Vec<f32>, Adapter)| {
+        let sums = sum.pairs.values_mut().flat_map(|pair| pair.a.iter_mut().chain(&mut pair.b));
+        sums.zip(gradient.values()).for_each(|(sum, value)| *sum += value);
+        ([losses, more].concat(), sum)
+    };
+    each.reduce(add).unwrap()
 }
 
 fn p15_vectors(fixture: Fixture) {
@@ -37,10 +42,9 @@ fn p22_vectors_with_an_adapter_merged(mut fixture: Fixture) {
 }
 
 fn losses_and_every_gradient(fixture: Fixture) {
-    let trainer = fixture.trainer(&fixture.adapter("adapter"), usize::MAX);
-    let losses: Vec<f32> = fixture.batches().iter().flat_map(|batch| trainer.accumulate(batch).unwrap()).collect();
+    let (losses, gradient) = over_batches(&fixture, &fixture.trainer(&fixture.adapter("adapter"), usize::MAX));
     fixture.check("losses", &losses);
-    let (gradient, prefix) = (gradient(&trainer), format!("gradient.{PEFT_PREFIX}"));
+    let prefix = format!("gradient.{PEFT_PREFIX}");
     let checked =
         gradient.tensors(&fixture.model.config, &prefix).map(|(name, _, values)| fixture.check(&name, values));
     assert_eq!(checked.count(), fixture.reference.by_name.keys().filter(|name| name.starts_with(&prefix)).count());
@@ -50,13 +54,11 @@ fn losses_and_every_gradient(fixture: Fixture) {
 fn eight_bits_keep_the_gradient_in_any_memory(mut fixture: Fixture) {
     let (start, prefix) = (fixture.adapter("adapter"), format!("gradient.{PEFT_PREFIX}"));
     let config = &fixture.model.config;
-    let expected = flat(&Adapter::read(&fixture.reference, config, &prefix, start.rank, start.alpha).unwrap());
+    let expected = Adapter::read(&fixture.reference, config, &prefix, start.rank, start.alpha).unwrap().values();
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     for (precision, least) in [(Precision::Int8Backward, 0.998), (Precision::Int8, 0.98)] {
         fixture.precision = precision;
-        let trainer = fixture.trainer(&start, usize::MAX);
-        fixture.batches().iter().for_each(|batch| drop(trainer.accumulate(batch).unwrap()));
-        let actual = flat(&gradient(&trainer));
+        let actual = over_batches(&fixture, &fixture.trainer(&start, usize::MAX)).1.values();
         let cosine = dot(&actual, &expected) / (dot(&actual, &actual) * dot(&expected, &expected)).sqrt();
         assert!(cosine >= least, "{precision}: {cosine}");
     }
@@ -64,8 +66,8 @@ fn eight_bits_keep_the_gradient_in_any_memory(mut fixture: Fixture) {
     fixture.model.adapter = start.clone();
     let (batch, needs) =
         (fixture.batches().remove(0), Trainer::needs(&fixture.model, start.rank, &fixture.stage(&start)));
-    let [cached, uncached] =
-        [needs.fixed + needs.least, usize::MAX].map(|budget| fixture.trainer(&start, budget).gradient(&batch).unwrap());
+    let [cached, uncached] = [needs.fixed + needs.least, usize::MAX]
+        .map(|budget| fixture.trainer(&start, budget).gradient(&batch).unwrap().1.values());
     assert!(error(&cached, &uncached) < 1e-5);
 }
 
@@ -89,9 +91,9 @@ fn two_stages(mut fixture: Fixture) {
                 .unwrap()
         };
         let of_means = format!("{name}_means");
-        fixture.check_error(&of_means, error(&flat(&means), &flat(&expected(&of_means))));
+        fixture.check_error(&of_means, error(&means.values(), &expected(&of_means).values()));
         let change =
-            |end: &Adapter| flat(end).iter().zip(flat(&start)).map(|(end, start)| end - start).collect::<Vec<_>>();
+            |end: &Adapter| end.values().iter().zip(start.values()).map(|(end, start)| end - start).collect::<Vec<_>>();
         fixture.check_error(name, error(&change(&trained), &change(&expected(name))));
         fixture.model.adapter = fixture.model.adapter.join(&trained, config);
     }
@@ -105,8 +107,8 @@ fn p12_cached_and_uncached_gradients_agree(mut fixture: Fixture) {
     fixture.model.reading.query_prompt = "Q: ".into();
     let (adapter, batch) = (fixture.adapter("adapter"), fixture.batches().remove(1));
     let run = |budget| {
-        let trainer = fixture.trainer(&adapter, budget);
-        (trainer.accumulate(&batch).unwrap(), flat(&gradient(&trainer)))
+        let (losses, gradient) = fixture.trainer(&adapter, budget).gradient(&batch).unwrap();
+        (losses, gradient.values())
     };
     let (uncached, needs) = (run(usize::MAX), Trainer::needs(&fixture.model, 0, &fixture.stage(&adapter)));
     assert!(uncached == run(usize::MAX), "the same job gives the same bytes");
@@ -120,23 +122,44 @@ fn p12_cached_and_uncached_gradients_agree(mut fixture: Fixture) {
     assert!(splits >= 4, "only {splits} limits split the batch");
 }
 
+/// One rank's result is checked against PyTorch above. Here the even ranks have the least memory, and so replay.
+fn p13_any_number_of_ranks_gives_the_loss_and_gradient_of_one(mut fixture: Fixture) {
+    fixture.model.reading.max_tokens = 24;
+    let (adapter, full) = (fixture.adapter("adapter"), fixture.batches().remove(1));
+    let (stage, lone) = (fixture.stage(&adapter), fixture.batch(&fixture.rows[..1]));
+    let (needs, mut shares) = (Trainer::needs(&fixture.model, 0, &stage), Vec::new());
+    for (batch, size) in [(&full, 2), (&full, 3), (&full, 4), (&lone, 4)] {
+        let (losses, gradient) = fixture.trainer(&adapter, usize::MAX).gradient(batch).unwrap();
+        let rank = |rank: usize, machine: Machine| {
+            let machine = Machine { memory: rank.is_multiple_of(2).then_some(needs.fixed + needs.least), ..machine };
+            let trainer = Trainer::new(&machine, &fixture.model, &stage, &adapter).unwrap();
+            let found = trainer.gradient(batch).unwrap();
+            (1..=2).for_each(|step| drop(trainer.step(batch, step, 1e-2).unwrap()));
+            (machine.team.share(&batch.texts, Vec::len).len(), found, trainer.state().unwrap())
+        };
+        let ranks = threads::on_ranks(size, || Choice::Cpu.open().unwrap(), rank);
+        for (_, found, state) in &ranks {
+            assert!(found.0 == losses && error(&found.1.values(), &gradient.values()) < 1e-5, "on {size} ranks");
+            assert!(*state == ranks[0].2, "the ranks' adapters stay equal to the bit");
+        }
+        shares.push(Vec::from_iter(ranks.iter().map(|rank| rank.0)));
+    }
+    assert!(shares[2][0] != shares[2][3] && shares[3].contains(&0), "{shares:?}");
+}
+
 /// An adapter on one projection alone lets the backward pass stop early, and keeps fewer activations.
 fn each_projection_alone_gets_the_same_gradient(mut fixture: Fixture) {
     fixture.model.reading.max_tokens = 12;
     let (mut all, batch) = (fixture.adapter("adapter"), fixture.batches().remove(0));
     all.pairs.values_mut().for_each(|pair| pair.b.fill(0.0));
-    let run = |adapter: &Adapter| {
-        let trainer = fixture.trainer(adapter, usize::MAX);
-        trainer.accumulate(&batch).unwrap();
-        gradient(&trainer)
-    };
+    let run = |adapter: &Adapter| fixture.trainer(adapter, usize::MAX).gradient(&batch).unwrap().1;
     let together = run(&all);
     for target in all.targets() {
         let only = |adapter: &Adapter| {
             let pairs = adapter.pairs.clone().into_iter().filter(|(key, _)| key.1 == target).collect();
             Adapter { pairs, ..*adapter }
         };
-        assert!(error(&flat(&run(&only(&all))), &flat(&only(&together))) < 1e-5, "{target:?}");
+        assert!(error(&run(&only(&all)).values(), &only(&together).values()) < 1e-5, "{target:?}");
     }
 }
 
@@ -144,7 +167,7 @@ fn p02_a_text_embeds_the_same_in_any_company(fixture: Fixture) {
     let texts: Vec<&str> = fixture.rows[..5].iter().map(|row| &*row.positive.text).collect();
     let least = Encoder::needs(&fixture.device, &fixture.model, 0);
     let encode = |texts: &[&str], memory| {
-        let mut encoder = Encoder::load(&Machine { device: fixture.device.clone(), memory }, &fixture.model).unwrap();
+        let mut encoder = Encoder::load(&Machine::alone(fixture.device.clone(), memory), &fixture.model).unwrap();
         encoder.encode(texts, Role::Document, &mut Progress::new("", 0)).unwrap()
     };
     let together = encode(&texts, None);
@@ -180,7 +203,7 @@ fn p09_p10_copies_of_a_positive_are_not_negatives(mut fixture: Fixture) {
     inert.pairs.values_mut().for_each(|pair| pair.b.fill(0.0));
     let batch = fixture.batch(&rows);
     assert_eq!(batch.texts.len(), 4 + 5, "a repeated passage is encoded once");
-    let losses = fixture.trainer(&inert, usize::MAX).accumulate(&batch).unwrap();
+    let (losses, _) = fixture.trainer(&inert, usize::MAX).gradient(&batch).unwrap();
     assert!(error(&losses, &candidates.into_iter().enumerate().map(of_query).collect::<Vec<_>>()) < 1e-5);
 }
 
@@ -193,13 +216,8 @@ fn p18_the_worst_batch_runs_in_the_least_memory(mut fixture: Fixture) {
     let mut batch = fixture.batches().remove(0);
     batch.texts.iter_mut().for_each(|text| text.resize(9, 5));
     assert!(fixture.trainer(&adapter, needs.fixed + needs.least).step(&batch, 1, 1e-3).unwrap().gradient_norm > 0.0);
-    let short = Trainer::new(
-        &fixture.device,
-        &fixture.model,
-        &fixture.stage(&adapter),
-        &adapter,
-        needs.fixed + needs.least - 1,
-    );
+    let machine = Machine::alone(fixture.device.clone(), Some(needs.fixed + needs.least - 1));
+    let short = Trainer::new(&machine, &fixture.model, &fixture.stage(&adapter), &adapter);
     assert!(short.err().unwrap().to_string().contains("GiB of memory"));
 }
 
@@ -228,6 +246,12 @@ fn main() {
             trials.push(common::on(Choice::Cpu, format!("cpu::{family}::{name}"), body));
             trials.push(common::on_card(format!("cuda::{family}::{name}"), body));
         }
+    }
+    for family in ["cohere2", "xlm-roberta"] {
+        let body =
+            move |device| p13_any_number_of_ranks_gives_the_loss_and_gradient_of_one(Fixture::open(family, device));
+        let name = format!("cpu::{family}::p13_any_number_of_ranks_gives_the_loss_and_gradient_of_one");
+        trials.push(common::on(Choice::Cpu, name, body));
     }
     for family in all.iter().copied() {
         let device = Cpu::native();

@@ -1,25 +1,26 @@
 //! The CUDA backend: each operation enqueues a kernel or two from `kernels/`, and only reading waits.
 
 mod arguments;
+mod memory;
 mod module;
+mod nccl;
 mod product;
 mod queue;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use cudarc::driver::{CudaContext, result};
+use cudarc::driver::result;
 use half::bf16;
-use indicatif::HumanBytes;
 
-use super::matrix::Memory;
 use super::{
     ActivationGradient, Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope,
     SPAN, Timed, Update,
 };
 use crate::error::problem;
 use module::{Kernel, Module, pointer, view};
-pub use module::{has_card, versions};
+pub use module::{cards, has_card, versions};
+pub use nccl::{Nccl, NcclWire};
 use product::{PARTIAL_TILE, PARTIAL_TILES, Products};
 use queue::{Queue, launch};
 
@@ -89,7 +90,7 @@ impl Cuda {
             Ok([module.kernel(name, threads, 0)?, module.kernel(&format!("{name}_backward"), threads, 0)?])
         };
         let scratch = |arena: &mut Arena| (arena.take(PARTIAL_TILES, PARTIAL_TILE), arena.take(PARTIAL_TILES, 1));
-        let (partials, arrivals) = scratch(&mut allocate(&context, Arena::measure(scratch))?);
+        let (partials, arrivals) = scratch(&mut memory::allocate(&context, Arena::measure(scratch))?);
         let cuda = Self {
             partials,
             arrivals,
@@ -125,27 +126,6 @@ impl Cuda {
     }
 }
 
-struct Allocation(Arc<CudaContext>, u64);
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if self.0.synchronize().is_ok() {
-            // SAFETY: the last matrix in it is gone, and no kernel is running.
-            let _ = unsafe { result::free_sync(self.1) };
-        }
-    }
-}
-
-fn allocate(context: &Arc<CudaContext>, bytes: usize) -> Result<Arena> {
-    context.bind_to_thread()?;
-    // SAFETY: a card's memory is only ever read as plain numbers.
-    let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(|error| {
-        let cause = format!("the card cannot give {}: {error}", HumanBytes(bytes as u64));
-        problem(cause, "stop other programs that use it, or pass a lower --memory")
-    })?;
-    Ok(Arena::new(Memory { address, on_host: false, _owner: Box::new(Allocation(context.clone(), address)) }, bytes))
-}
-
 fn norm_grid(x: &Matrix<bf16>) -> [usize; 3] {
     [x.rows().div_ceil(NORM_ROWS), 1, 1]
 }
@@ -174,27 +154,19 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arena> {
-        allocate(&self.queue.context, bytes)
+        memory::allocate(&self.queue.context, bytes)
     }
 
     fn write_bytes(&self, to: &Matrix<u8>, bytes: &[u8]) -> Result<()> {
-        assert_eq!(to.count(), bytes.len());
-        self.queue.context.bind_to_thread()?;
-        // SAFETY: the lengths agree, and the driver stages pageable memory before it returns.
-        Ok(unsafe { result::memcpy_htod_async(pointer(to), bytes, result::stream::null()) }?)
+        memory::write(&self.queue.context, to, bytes)
     }
 
     fn read_bytes(&self, from: &Matrix<u8>, bytes: &mut [u8]) -> Result<()> {
-        assert_eq!(from.count(), bytes.len());
-        self.queue.context.bind_to_thread()?;
-        // SAFETY: the lengths agree.
-        Ok(unsafe { result::memcpy_dtoh_sync(bytes, pointer(from)) }?)
+        memory::read(&self.queue.context, from, bytes)
     }
 
     fn zero_bytes(&self, bytes: &Matrix<u8>) -> Result<()> {
-        self.queue.context.bind_to_thread()?;
-        // SAFETY: a matrix lies within its allocation.
-        Ok(unsafe { result::memset_d8_async(pointer(bytes), 0, bytes.count(), result::stream::null()) }?)
+        memory::zero(&self.queue.context, bytes)
     }
 
     fn gather(&self, out: &Matrix<bf16>, table: &Matrix<bf16>, index: &Matrix<u32>, accumulate: bool) -> Result<()> {

@@ -35,6 +35,11 @@ pub fn has_card() -> bool {
     }
 }
 
+/// How many cards this process can use.
+pub fn cards() -> usize {
+    if has_driver() { CudaContext::device_count().map_or(0, |cards| cards as usize) } else { 0 }
+}
+
 /// The CUDA version that the driver supports, such as 12040; 0 without a driver.
 fn driver_version() -> i32 {
     let mut version = 0;
@@ -45,18 +50,22 @@ fn driver_version() -> i32 {
     version
 }
 
+fn supports(driver: i32) -> String {
+    format!("supports CUDA {}.{}", driver / 1000, driver % 1000 / 10)
+}
+
 /// The driver and this binary's kernels, for people.
 pub fn versions() -> [String; 2] {
     let driver = match driver_version() {
         0 => "no NVIDIA driver".into(),
-        version => format!("supports CUDA {}.{}", version / 1000, version % 1000 / 10),
+        version => supports(version),
     };
     [driver, if NVCC_RELEASE == 0 { "CPU only".into() } else { format!("with kernels from CUDA {NVCC_RELEASE}") }]
 }
 
 /// Refuses a card that these kernels cannot run on. `driver` is the CUDA version it supports, such as 12040.
 fn check(nvcc_release: i32, driver: i32, (major, minor): (i32, i32)) -> Result<()> {
-    let supported = format!("the NVIDIA driver supports CUDA {}.{}", driver / 1000, driver % 1000 / 10);
+    let supported = format!("the NVIDIA driver {}", supports(driver));
     Err(if major < 8 {
         problem(format!("the card is sm_{major}{minor}, which has no bf16"), format!("use sm_80 or newer, {OR_CPU}"))
     } else if driver < 12000 {
