@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::dense::Dense;
 use super::engine::Engine;
-use super::numbers::{LANES, Number, converted, dot, exp, map, rotate, runs, scale, softmax, update};
+use super::numbers::{LANES, Number, converted, dot, exp, exponentiate, map, rotate, runs, scale, update};
 use crate::backend::{Attention, Matrix, Rope, SPAN};
 
 /// One key-value head of one text.
@@ -28,7 +28,7 @@ struct Span {
     /// The part of `keys` and `values` that these queries see, and how many tokens that is.
     seen: Range<usize>,
     width: usize,
-    /// `[queries, width]`, scaled, and minus infinity where a query does not see a key.
+    /// `[queries, width]`, not yet scaled, and minus infinity where a query does not see a key.
     scores: Vec<f32>,
 }
 
@@ -90,8 +90,10 @@ impl Group<'_> {
 
     fn spans(&self) -> impl Iterator<Item = Span> {
         let size = self.attention.heads() / self.attention.kv_heads();
+        // Long spans share the work on keys and values among more queries, but score more keys that a mask then hides.
+        let span = if self.attention.causal { SPAN } else { 4 * SPAN };
         (self.kv * size..(self.kv + 1) * size)
-            .flat_map(move |head| runs(self.tokens.len(), SPAN).into_iter().map(move |span| self.score(head, span)))
+            .flat_map(move |head| runs(self.tokens.len(), span).into_iter().map(move |span| self.score(head, span)))
     }
 
     fn score(&self, head: usize, span: Range<usize>) -> Span {
@@ -102,7 +104,6 @@ impl Group<'_> {
         let tokens = self.tokens.start + span.start..self.tokens.start + span.end;
         let queries = self.read(self.attention.qkv, &tokens, head);
         let mut scores = self.product(queries, self.keys_and_values(&seen)[0].transposed());
-        scale(&mut scores, self.attention.scale());
         for (own, row) in span.map(keys_of).zip(scores.chunks_mut(keys.len())) {
             row[..own.start - keys.start].fill(f32::NEG_INFINITY);
             row[own.end - keys.start..].fill(f32::NEG_INFINITY);
@@ -114,9 +115,11 @@ impl Group<'_> {
 pub fn forward(engine: &dyn Engine, attention: &Attention) {
     for_each_group(engine, attention, |group| {
         for Span { head, tokens, seen, width, scores: mut weights } in group.spans() {
-            let log_sums: Vec<f32> = weights.chunks_mut(width).map(softmax).collect();
+            let (factors, log_sums): (Vec<f32>, Vec<f32>) =
+                weights.chunks_mut(width).map(|row| exponentiate(row, attention.scale())).unzip();
             let mut out = vec![0.0; tokens.len() * attention.head];
             engine.multiply_precise(&weights, group.keys_and_values(&seen)[1], &mut out);
+            out.chunks_mut(attention.head).zip(factors).for_each(|(row, factor)| scale(row, factor));
             group.write(attention.out, &tokens, head, &mut out, None);
             attention.log_sums.store(head, tokens.start, &log_sums);
         }
@@ -141,7 +144,7 @@ pub fn backward(
             for (query, (d_weights, weights)) in d_scores.chunks_mut(width).zip(weights.chunks_mut(width)).enumerate() {
                 let log_sum = attention.log_sums.get(head, tokens.start + query);
                 let delta = dot(out.line(query), d_out.line(query));
-                map(weights, move |score| exp(score - log_sum));
+                map(weights, move |score| exp(score.mul_add(scale, -log_sum)));
                 update(d_weights, weights, move |d_weight, weight| weight * (d_weight - delta) * scale);
             }
             let rounded = [weights, d_scores].map(|values| converted(&values, bf16::round));

@@ -7,10 +7,10 @@ use super::numbers::{AHEAD, Number, convert, prefetch, runs};
 
 /// Packed weights come in strips of this many rows: see `pairs`.
 pub const STRIP: usize = 16;
-/// Operands are widened this much depth at a time, so that they stay in L2.
-const DEPTH: usize = 256;
-/// The library sums in another order for outputs of this many values or fewer. Padding past it keeps a row's
-/// result independent of the rows around it.
+/// Operands are widened this much depth at a time, so that the library's share of them stays in L2.
+const DEPTH: usize = 384;
+/// The library sums in another order for outputs of this many values or fewer, and for a single row or column. Padding
+/// past that keeps each result independent of those around it.
 const SMALL_OUTPUT: usize = 256;
 
 /// Lines of values seen as the rows of a matrix or, `transposed`, as its columns.
@@ -72,26 +72,28 @@ impl<T: Number> Dense<'_, T> {
         Dense { transposed: self.transposed, ..Dense::new(&room[..lines * length], length) }
     }
 
-    /// `out += self · right` in f32, on this thread. A row's result does not depend on the other rows.
+    /// `out += self · right` in f32, on this thread. A result does not depend on the other rows or columns.
     pub fn multiply_widened<U: Number>(self, right: Dense<U>, out: &mut [f32]) {
         thread_local!(static ROOM: RefCell<[Vec<f32>; 2]> = RefCell::default());
         let ((rows, depth), cols) = (self.shape(), right.shape().1);
-        let height = rows.max(SMALL_OUTPUT / cols + 1);
+        let width = cols.max(2);
+        let height = rows.max(SMALL_OUTPUT / width + 1).max(2);
         let add_to = |out: &mut [f32]| {
             ROOM.with_borrow_mut(|[left_room, right_room]| {
                 for depths in runs(depth, DEPTH) {
                     let left = self.part(0..rows, depths.clone()).widened(height, left_room);
-                    left.multiply_into(right.part(depths, 0..cols).widened(0, right_room), out);
+                    let columns = right.part(depths, 0..cols).transposed().widened(width, right_room);
+                    left.multiply_into(columns.transposed(), out);
                 }
             })
         };
-        if height == rows {
+        if (height, width) == (rows, cols) {
             return add_to(out);
         }
-        let mut padded = out.to_vec();
-        padded.resize(height * cols, 0.0);
+        let mut padded = vec![0.0; height * width];
+        padded.chunks_mut(width).zip(out.chunks(cols)).for_each(|(to, from)| to[..cols].copy_from_slice(from));
         add_to(&mut padded);
-        out.copy_from_slice(&padded[..rows * cols]);
+        out.chunks_mut(cols).zip(padded.chunks(width)).for_each(|(to, from)| to.copy_from_slice(&from[..cols]));
     }
 }
 

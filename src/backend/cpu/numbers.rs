@@ -1,6 +1,7 @@
 //! Arithmetic on rows of f32, written without branches or calls so that the compiler vectorises it.
 //!
-//! Each loop is compiled for several instruction sets. None fuses or reorders operations, so all give the same bits.
+//! Each loop is compiled for several instruction sets. None reorders operations, and each fuses just the
+//! `mul_add`s, so all give the same bits.
 
 use std::ops::Range;
 
@@ -37,14 +38,14 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
         fn avx512<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma")]
         fn avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
         // SAFETY: each runs only where its instructions are found.
         if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
             return unsafe { avx512(work) };
-        } else if is_x86_feature_detected!("avx2") {
+        } else if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
             return unsafe { avx2(work) };
         }
     }
@@ -78,7 +79,8 @@ impl Number for bf16 {
     #[inline(always)]
     fn round(value: f32) -> Self {
         let bits = value.to_bits();
-        let nearest_even = if value.is_nan() { u32::MAX } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+        // A constant for NaN would lead the compiler to mask the loads around this, which is slow.
+        let nearest_even = if value.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
         bf16::from_bits((nearest_even >> 16) as u16)
     }
 }
@@ -218,21 +220,27 @@ pub fn sum(values: &[f32]) -> f32 {
     reduce([values; 2], 0.0, |value, _| value, |a, b| a + b)
 }
 
-/// `e^x` to within two units in the last place; zero below -87, and finite above 88.
+/// The polynomial with these coefficients, lowest first, two at a time: that halves the chain of operations that wait
+/// for each other.
+#[inline(always)]
+fn quintic(x: f32, c: [f32; 6]) -> f32 {
+    let square = x * x;
+    square.mul_add(square.mul_add(x.mul_add(c[5], c[4]), x.mul_add(c[3], c[2])), x.mul_add(c[1], c[0]))
+}
+
+/// `e^x` to within two units in the last place from -87 on; zero below -88, and finite above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding this rounds to an integer, and leaves that integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
+    // Adding this rounds to an integer, and leaves in the low bits the exponent field of two to its power.
+    const ROUNDER: f32 = ((3 << 22) + 127) as f32;
     const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
-    let bounded = x.clamp(-87.0, 88.0);
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
-    let rest = bounded - (shifted - ROUNDER) * LN_2[0] - (shifted - ROUNDER) * LN_2[1];
-    // Taylor's series, two terms at a time, which shortens the chain of operations that wait for each other.
-    let (square, two) = (rest * rest, |even: f32, odd: f32| 1.0 / even + rest * (1.0 / odd));
-    let tail = two(2.0, 6.0) + square * (two(24.0, 120.0) + square * two(720.0, 5040.0));
-    let series = 1.0 + (rest + square * tail);
-    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < -87.0 { 0.0 } else { series * power }
+    // A minimax fit, within half of ln 2 from zero.
+    const SERIES: [f32; 6] = [1.0, 0.999_999_7, 0.499_991_48, 0.166_676_37, 0.041_898_116, 0.008_290_291];
+    let bounded = x.clamp(-88.0, 88.0);
+    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let whole = shifted - ROUNDER;
+    let rest = whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], bounded));
+    quintic(rest, SERIES) * f32::from_bits(shifted.to_bits() << 23)
 }
 
 #[inline(always)]
@@ -245,12 +253,14 @@ pub fn normal_density(x: f32) -> f32 {
     0.398_942_3 * exp(-0.5 * x * x)
 }
 
-/// Abramowitz and Stegun's formula 26.2.17, whose error is below 1e-7.
+/// Abramowitz and Stegun's formula 26.2.19, whose error is below 1.5e-7: the tail is `(1 + small)^-16 / 2`.
 #[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
-    let terms = [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53];
-    let tail = normal_density(x) * terms.iter().fold(0.0, |sum, term| (sum + term) * t);
+    const TERMS: [f32; 6] = [0.049_867_347, 0.021_141_006, 0.003_277_626_3, 3.800_36e-5, 4.889_06e-5, 5.383e-6];
+    // The first squarings leave the 1 out, since those after them would multiply its rounding.
+    let squared = |small: f32| small.mul_add(small, small + small);
+    let power = 1.0 + squared(squared(squared(x.abs() * quintic(x.abs(), TERMS))));
+    let tail = 0.5 / (power * power);
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
@@ -261,13 +271,20 @@ pub fn to_unit_length(vector: &mut [f32]) -> f32 {
     factor
 }
 
+/// The softmax of `logits · by`, but for its division: leaves the numerators, and returns the factor that completes
+/// them and the log of the true denominator.
+pub fn exponentiate(logits: &mut [f32], by: f32) -> (f32, f32) {
+    let peak = by * reduce([&*logits; 2], f32::NEG_INFINITY, |logit, _| logit, |a, b| if a > b { a } else { b });
+    map(logits, move |logit| exp(logit.mul_add(by, -peak)));
+    let total = sum(logits);
+    (total.recip(), peak + total.ln())
+}
+
 /// Replaces logits by their softmax, and returns the log of its denominator.
 pub fn softmax(logits: &mut [f32]) -> f32 {
-    let peak = reduce([&*logits; 2], f32::NEG_INFINITY, |logit, _| logit, |a, b| if a > b { a } else { b });
-    map(logits, move |logit| exp(logit - peak));
-    let total = sum(logits);
-    scale(logits, total.recip());
-    peak + total.ln()
+    let (factor, log_sum) = exponentiate(logits, 1.0);
+    scale(logits, factor);
+    log_sum
 }
 
 /// Turns the values of token `row` from column `col` on; `sign` is 1 forward and -1 backward.
@@ -297,9 +314,10 @@ mod tests {
     }
 
     #[test]
-    fn normal_cdf_matches_tables() {
-        for (x, expected) in [(-3.0, 0.001_349_898), (-1.0, 0.158_655_25), (0.0, 0.5), (0.5, 0.691_462_46)] {
-            assert!((normal_cdf(x) - expected).abs() < 3e-7, "{x}");
+    fn normal_cdf_matches_statrs() {
+        for x in (-900..900).map(|n| n as f32 / 100.0).chain([f32::MIN, f32::MAX]) {
+            let expected = statrs::function::erf::erfc(-f64::from(x) / 2f64.sqrt()) / 2.0;
+            assert!((f64::from(normal_cdf(x)) - expected).abs() < 3e-7, "{x}");
         }
     }
 

@@ -10,14 +10,12 @@ use rayon::prelude::*;
 use super::dense::Dense;
 use super::engine::Engine;
 use super::integer;
-use super::numbers::{
-    AHEAD, Number, map, normal_cdf, normal_density, rotate, runs, scale, sigmoid, update, vectorised,
-};
+use super::numbers::{AHEAD, Number, map, normal_cdf, normal_density, rotate, runs, sigmoid, update, vectorised};
 use crate::backend::{Activation, ActivationGradient, Direction, Epilogue, GATE_RUN, IntegerTerm, Matrix, Product};
 
-/// A tile is whole runs of gate and up, and its operands fit in L2.
+/// The largest tile. Each tile copies its operands, so large ones copy less. Half of one is whole runs of gate and up.
 const TILE_ROWS: usize = 512;
-const TILE_COLS: usize = 192;
+const TILE_COLS: usize = 384;
 
 struct Tile<'a> {
     rows: Range<usize>,
@@ -48,10 +46,10 @@ fn tiled(
     finish: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) {
     thread_local!(static SUMS: RefCell<Vec<f32>> = RefCell::default());
-    let across = runs(cols, TILE_COLS);
-    // Equal tiles, as tall as may be, in a number that keeps every thread busy.
-    let mut down = rows.div_ceil(TILE_ROWS);
-    while !(down * across.len()).is_multiple_of(rayon::current_num_threads()) && rows / (down + 1) >= TILE_ROWS / 4 {
+    // Tiles of equal height, as large as may be, in a number that keeps every thread busy.
+    let (mut down, threads) = (rows.div_ceil(TILE_ROWS), rayon::current_num_threads());
+    let across = runs(cols, if down * (cols / TILE_COLS) >= 2 * threads { TILE_COLS } else { TILE_COLS / 2 });
+    while !(down * across.len()).is_multiple_of(threads) && rows / (down + 1) >= TILE_ROWS / 4 {
         down += 1;
     }
     let down = runs(rows, rows.div_ceil(down));
@@ -67,7 +65,6 @@ fn tiled(
 }
 
 pub fn multiply(engine: &dyn Engine, product: &Product) {
-    let bias = product.bias.map(|bias| bias.row(0));
     let add = |tile: &mut Tile| {
         if let Some(IntegerTerm { x, w }) = product.integer {
             let scales = [&x.scales.view().values[tile.rows.clone()], &w.scales.view().values[tile.cols.clone()]];
@@ -79,6 +76,7 @@ pub fn multiply(engine: &dyn Engine, product: &Product) {
         }
     };
     let shape = product.shape();
+    let bias = product.bias.map_or_else(|| vec![0.0; shape.1], |bias| bias.row(0));
     let extra = match product.epilogue {
         Epilogue::Add(extra) | Epilogue::Activate(_, Some(extra)) | Epilogue::ActivateBackward(_, extra) => Some(extra),
         _ => None,
@@ -89,13 +87,8 @@ pub fn multiply(engine: &dyn Engine, product: &Product) {
         for (matrix, two) in touched.into_iter().flatten() {
             matrix.prefetch(row + AHEAD, col * two / 2..(col + values.len()) * two / 2);
         }
-        map(values, |sum| bf16::round(sum).widen());
-        if let Epilogue::Scale(by) = product.epilogue {
-            scale(values, by);
-        }
-        if let Some(bias) = &bias {
-            update(values, &bias[col..], |sum, bias| sum + bias);
-        }
+        let by = if let Epilogue::Scale(by) = product.epilogue { by } else { 1.0 };
+        update(values, &bias[col..], move |sum, bias| bf16::round(sum).widen() * by + bias);
         finish(product.out, product.epilogue, row, col, values);
     });
 }

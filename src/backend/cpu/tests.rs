@@ -130,7 +130,7 @@ fn the_setting_chooses_an_engine_or_is_refused() {
 #[test]
 fn products_match_f64_in_both_directions_packed_or_not() {
     // Edges of bands, strips, tiles and blocks of depth, on either side of the weight.
-    let shapes = [(1, 8, 8), (7, 16, 24), (13, 40, 72), (6, 112, 40), (5, 208, 200), (3, 800, 56), (8, 48, 808)];
+    let shapes = [(1, 8, 8), (7, 16, 24), (13, 40, 72), (6, 112, 40), (5, 400, 392), (3, 800, 56), (8, 48, 808)];
     on_each_engine(|bench| {
         for (rows, outputs, inputs) in shapes {
             let (x, d_y, w) = (bench.random(rows, inputs), bench.random(rows, outputs), bench.random(outputs, inputs));
@@ -168,6 +168,21 @@ fn sums_do_not_depend_on_other_rows_or_on_threads() {
                 let some = five.install(|| bench.product(&x.slice(rows.clone()), &w, direction));
                 assert!(some.view().values == all.slice(rows).view().values, "{}", bench.cpu.name());
             }
+        }
+    });
+}
+
+#[test]
+fn a_document_scores_the_same_wherever_it_stands() {
+    on_each_engine(|bench| {
+        let (queries, document) = (bench.random(5, 200), bench.random::<f32>(1, 200));
+        let scores = [2, 1, 193, 385].map(|copies| {
+            let scores = bench.random(5, copies);
+            bench.cpu.similarities(&scores, &queries, &bench.upload(&document.row(0).repeat(copies), 200)).unwrap();
+            scores
+        });
+        for of_copies in &scores {
+            bench.expect(of_copies, 0.0, |query, _| at(&scores[0], query, 0));
         }
     });
 }
