@@ -208,9 +208,9 @@ impl Bench {
             excluded: self.upload(&vec![0; batch * words], words)?,
             temperature: 0.05,
             cuts: Vec::new(),
-            units: self.random(3 * batch, 1)?,
+            of_rows: self.random(2, 3 * batch)?,
             losses: self.random(batch, 1)?,
-            log_sums: self.random(batch, 1)?,
+            scores: self.random(batch.min(512), 2 * batch)?,
             d_queries: self.random(batch, hidden)?,
             d_documents: self.random(2 * batch, hidden)?,
         };

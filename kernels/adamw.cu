@@ -1,4 +1,7 @@
 // Gradient clipping and AdamW over all adapter values as one flat array, in two launches of the same grid.
+//
+// Tiles  Up to 1,024 blocks stride through the array, a value to a thread. The first launch leaves each block's sum of
+//        squares, and every block of the second adds those up in the same order.
 #include "common.cuh"
 
 constexpr int THREADS = 256;

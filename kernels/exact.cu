@@ -5,7 +5,7 @@
 KERNEL(THREADS) similarities(View<float> scores, View<const float> queries, View<const float> documents) {
   follow_earlier_kernel();
   const int top = blockIdx.x * SIDE, left = blockIdx.y * SIDE;
-  multiply_exactly<false>(queries, documents, top, left).for_each([&](int row, int col, float score) {
+  multiply_exactly<false, false>(queries, documents, top, left).for_each([&](int row, int col, float score) {
     if (scores.has(top + row, left + col)) *scores.at(top + row, left + col) = score;
   });
 }
@@ -14,7 +14,7 @@ KERNEL(THREADS) similarities(View<float> scores, View<const float> queries, View
 KERNEL(THREADS) merge(View<bf16> merged, View<const float> weight, View<const float> b, View<const float> a) {
   follow_earlier_kernel();
   const int top = blockIdx.x * SIDE, left = blockIdx.y * SIDE;
-  multiply_exactly<true>(b, a, top, left).for_each([&](int row, int col, float change) {
+  multiply_exactly<false, true>(b, a, top, left).for_each([&](int row, int col, float change) {
     if (!merged.has(top + row, left + col)) return;
     *merged.at(top + row, left + col) = __float2bfloat16(*weight.at(top + row, left + col) + change);
   });

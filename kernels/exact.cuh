@@ -22,30 +22,45 @@ struct Patch {
   }
 };
 
-// Rows top..top+64 of x [M, K] times columns left..left+64 of w, which is [N, K] or, TRANSPOSED, [K, N].
-template <bool W_TRANSPOSED>
-DEVICE Patch multiply_exactly(const View<const float>& x, const View<const float>& w, int top, int left) {
-  auto value = [](const View<const float>& of, int row, int col) { return of.has(row, col) ? *of.at(row, col) : 0.f; };
-  // Each step's values are fetched while the step before is multiplied.
-  constexpr int PASSES = SIDE * DEPTH / THREADS;
-  float of_x[PASSES], of_w[PASSES];
-  auto fetch = [&](int k) {
+// One operand's values for a step: SIDE from `first` on, by DEPTH from `k` on. A TRANSPOSED one has its depth running
+// down the rows. Neighbouring threads read neighbouring values either way.
+template <bool TRANSPOSED>
+struct Slab {
+  static constexpr int PASSES = SIDE * DEPTH / THREADS;
+  float values[PASSES];
+
+  static DEVICE int2 place(int pass) {
+    const int i = pass * THREADS + threadIdx.x;
+    return TRANSPOSED ? int2{i % SIDE, i / SIDE} : int2{i / DEPTH, i % DEPTH};
+  }
+
+  DEVICE void fetch(const View<const float>& from, int first, int k) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const int i = pass * THREADS + threadIdx.x;
-      of_x[pass] = value(x, top + i / DEPTH, k + i % DEPTH);
-      of_w[pass] = W_TRANSPOSED ? value(w, k + i / SIDE, left + i % SIDE) : value(w, left + i / DEPTH, k + i % DEPTH);
+      const int side = first + place(pass).x, depth = k + place(pass).y;
+      const int row = TRANSPOSED ? depth : side, col = TRANSPOSED ? side : depth;
+      values[pass] = from.has(row, col) ? *from.at(row, col) : 0.f;
     }
-  };
+  }
+
+  DEVICE void share(float (&to)[DEPTH][SIDE + 4]) const {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) to[place(pass).y][place(pass).x] = values[pass];
+  }
+};
+
+// Rows top..top+64 of x [M, K] times columns left..left+64 of w [N, K]. Transposed, they are [K, M] and [K, N].
+// Each step's values are fetched while the step before is multiplied.
+template <bool X_TRANSPOSED, bool W_TRANSPOSED>
+DEVICE Patch multiply_exactly(const View<const float>& x, const View<const float>& w, int top, int left) {
+  const int end = X_TRANSPOSED ? x.rows : x.cols;
+  Slab<X_TRANSPOSED> of_x;
+  Slab<W_TRANSPOSED> of_w;
+  auto fetch = [&](int k) { of_x.fetch(x, top, k), of_w.fetch(w, left, k); };
   Patch sum{};
   fetch(0);
-  for (int k = 0; k < x.cols; k += DEPTH) {
+  for (int k = 0; k < end; k += DEPTH) {
     __syncthreads();
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const int i = pass * THREADS + threadIdx.x;
-      xs[i % DEPTH][i / DEPTH] = of_x[pass];
-      (W_TRANSPOSED ? ws[i / SIDE][i % SIDE] : ws[i % DEPTH][i / DEPTH]) = of_w[pass];
-    }
-    if (k + DEPTH < x.cols) fetch(k + DEPTH);
+    of_x.share(xs), of_w.share(ws);
+    if (k + DEPTH < end) fetch(k + DEPTH);
     __syncthreads();
 #pragma unroll 8
     for (int depth = 0; depth < DEPTH; ++depth) {

@@ -1,4 +1,6 @@
 // INT8 copies of activations and weights. quantise.cuh has the arithmetic.
+//
+// Tiles  A scale needs its whole row, so a warp takes a short row and a block a long one. The transpose goes by 32x32.
 #include "activation.cuh"
 #include "quantise.cuh"
 

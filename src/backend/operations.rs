@@ -221,9 +221,10 @@ pub struct Loss {
     pub cuts: Vec<usize>,
     /// `[B, 1]`, overwritten, like the rest.
     pub losses: Matrix<f32>,
-    /// Scratch, `[B, 1]` and `[B + C, 1]`.
-    pub log_sums: Matrix<f32>,
-    pub units: Matrix<f32>,
+    /// `[2, B + C]`, scratch.
+    pub of_rows: Matrix<f32>,
+    /// `[n, C]`, scratch: queries are scored `n` at a time.
+    pub scores: Matrix<f32>,
     /// Gradients of the mean loss.
     pub d_queries: Matrix<f32>,
     pub d_documents: Matrix<f32>,

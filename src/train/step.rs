@@ -16,6 +16,9 @@ use crate::error::problem;
 use crate::model::{Adapter, Config, Needs, Network, Pretrained, Tokens, Trainable, Workspace};
 use crate::recipe::Stage;
 
+/// The queries that are scored at a time: enough to fill a card.
+const SCORED: usize = 512;
+
 /// All that a step holds for the whole batch, however its texts are split.
 struct Whole {
     vectors: Matrix<f32>,
@@ -37,8 +40,8 @@ impl Whole {
             temperature: stage.temperature as f32,
             cuts: stage.matryoshka.clone(),
             losses: arena.take(queries, 1),
-            log_sums: arena.take(queries, 1),
-            units: arena.take(texts, 1),
+            of_rows: arena.take(2, texts),
+            scores: arena.take(queries.min(SCORED), documents),
             d_queries: d_vectors.slice(0..queries),
             d_documents: d_vectors.slice(queries..texts),
         };

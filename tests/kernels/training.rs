@@ -21,9 +21,9 @@ fn loss(bench: &mut Bench, batch: usize, count: usize, width: usize) -> Loss {
         excluded: bench.upload(&excluded, count.div_ceil(32)),
         temperature: 0.05,
         cuts: if width > 20 { vec![20, 3] } else { Vec::new() },
-        units: bench.blank(batch + count, 1),
+        of_rows: bench.blank(2, batch + count),
         losses: bench.blank(batch, 1),
-        log_sums: bench.blank(batch, 1),
+        scores: bench.blank(batch * 2 / 3 + 1, count),
         d_queries: bench.blank(batch, width),
         d_documents: bench.blank(count, width),
     };

@@ -148,12 +148,12 @@ pub struct Loss {
 
 impl Loss {
     pub fn new(loss: &backend::Loss, width: usize, share: f32) -> Self {
-        let [log_counts, losses, log_sums, units] =
-            [&loss.log_counts, &loss.losses, &loss.log_sums, &loss.units].map(pointer);
+        let [log_counts, losses, units, alongs] =
+            [&loss.log_counts, &loss.losses, &loss.of_rows, &loss.of_rows.slice(1..2)].map(pointer);
         Self {
             inputs: [view(&loss.queries).cut(width), view(&loss.documents).cut(width), view(&loss.excluded)],
-            arrays: [pointer(&loss.targets), log_counts, losses, log_sums, units],
-            gradients: [view(&loss.d_queries), view(&loss.d_documents)],
+            arrays: [pointer(&loss.targets), log_counts, losses, units, alongs],
+            gradients: [&loss.d_queries, &loss.d_documents].map(|gradient| view(gradient).cut(width)),
             scale: loss.temperature.recip(),
             share,
         }

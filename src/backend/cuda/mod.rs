@@ -15,10 +15,10 @@ use half::bf16;
 
 use super::{
     ActivationGradient, Arena, Attention, Backend, Loss, Matrix, Norm, Parameters, Pool, Product, Quantised, Rope,
-    SPAN, Timed, Update,
+    SPAN, Timed, Update, runs,
 };
 use crate::error::problem;
-use module::{Kernel, Module, pointer, view};
+use module::{Kernel, Module, int, pointer, view};
 pub use module::{cards, has_card, versions};
 pub use nccl::{Nccl, NcclWire};
 use product::{PARTIAL_TILE, PARTIAL_TILES, Products};
@@ -64,7 +64,7 @@ pub struct Cuda {
     pool: [Kernel; 2],
     normalise: [Kernel; 2],
     normalise_heads: [Kernel; 2],
-    loss_units: Kernel,
+    loss_rows: [Kernel; 2],
     loss: [Kernel; 2],
     gradient_squares: Kernel,
     adamw: Kernel,
@@ -108,7 +108,7 @@ impl Cuda {
             pool: with_backward(&rows, "pool", 128)?,
             normalise: with_backward(&norm, "normalise", 128)?,
             normalise_heads: with_backward(&norm, "normalise_heads", 128)?,
-            loss_units: loss.kernel("contrastive_loss_units", 256, 0)?,
+            loss_rows: [loss.kernel("contrastive_loss_begin", 256, 0)?, loss.kernel("contrastive_loss_end", 256, 0)?],
             loss: with_backward(&loss, "contrastive_loss", 256)?,
             gradient_squares: adamw.kernel("gradient_squares", 256, 0)?,
             adamw: adamw.kernel("adamw", 256, 0)?,
@@ -267,15 +267,22 @@ impl Backend for Cuda {
     }
 
     fn contrastive_loss(&self, loss: &Loss) -> Result<()> {
-        let [queries, documents, _] = exact_grid((loss.queries.rows(), loss.documents.rows()));
         for sums in [&loss.losses, &loss.d_queries, &loss.d_documents] {
             self.zero_bytes(&sums.as_bytes())?;
         }
+        let by_warps = |rows: usize| [rows.div_ceil(8), 1, 1];
         loss.widths().try_for_each(|(width, share)| {
-            let arguments = arguments::Loss::new(loss, width, share);
-            launch!(self.loss_units, [loss.units.rows(), 1, 1], arguments)?;
-            launch!(self.loss[0], [queries, 1, 1], arguments)?;
-            launch!(self.loss[1], [queries + documents, 1, 1], arguments)
+            let (arguments, documents) = (arguments::Loss::new(loss, width, share), view(&loss.documents).cut(width));
+            launch!(self.loss_rows[0], by_warps(loss.of_rows.cols()), arguments)?;
+            for run in runs(loss.queries.rows(), loss.scores.rows()) {
+                let (first, scores) = (int(run.start), loss.scores.slice(0..run.len()));
+                let (tiles, queries) = (exact_grid(scores.shape()), view(&loss.queries.slice(run)).cut(width));
+                launch!(self.similarities, tiles, view(&scores), queries, documents)?;
+                launch!(self.loss[0], by_warps(scores.rows()), arguments, view(&scores), first)?;
+                let grid = [tiles[0] + tiles[1], width.div_ceil(EXACT_SIDE), 1];
+                launch!(self.loss[1], grid, arguments, view(&scores), first)?;
+            }
+            launch!(self.loss_rows[1], by_warps(loss.of_rows.cols()), arguments)
         })
     }
 
