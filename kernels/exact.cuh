@@ -23,7 +23,7 @@ struct Patch {
 };
 
 // One operand's values for a step: SIDE from `first` on, by DEPTH from `k` on. A TRANSPOSED one has its depth running
-// down the rows. Neighbouring threads read neighbouring values either way.
+// down the rows. Else a warp reads four rows by eight, which are whole sectors and land in different banks.
 template <bool TRANSPOSED>
 struct Slab {
   static constexpr int PASSES = SIDE * DEPTH / THREADS;
@@ -31,7 +31,7 @@ struct Slab {
 
   static DEVICE int2 place(int pass) {
     const int i = pass * THREADS + threadIdx.x;
-    return TRANSPOSED ? int2{i % SIDE, i / SIDE} : int2{i / DEPTH, i % DEPTH};
+    return TRANSPOSED ? int2{i % SIDE, i / SIDE} : int2{i / 128 * 4 + i / 8 % 4, i / 32 % 4 * 8 + i % 8};
   }
 
   DEVICE void fetch(const View<const float>& from, int first, int k) {

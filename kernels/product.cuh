@@ -136,8 +136,12 @@ DEVICE void finish_as(const Epilogue& e, Tile<ROWS, COLS> staged, int top, int l
   if (col >= e.cols) return;
   const Eight bias[2] = {e.bias ? load(e.bias + col) : Eight{},
                          e.bias && PAIRED ? load(e.bias + col + GATE_RUN) : Eight{}};
+  // Gates fill half of the banks, so every other four threads read their ups first.
+  const bool swapped = PAIRED && worker / 4 % 2;
   auto sum = [&](int row, int half) {
-    Eight v = widen(staged.bits(row, own + half * GATE_RUN));
+    const uint4 first = staged.bits(row, own + swapped * GATE_RUN);
+    const uint4 second = PAIRED ? staged.bits(row, own + !swapped * GATE_RUN) : first;
+    Eight v = widen(half == swapped ? first : second);
     UNROLL for (int i = 0; i < 8; ++i) {
       if (FINISH == Finish::LINEAR) v[i] *= e.scale;
       if (FINISH < Finish::SWIGLU_GRADIENT) v[i] += bias[half][i];

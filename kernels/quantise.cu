@@ -29,8 +29,9 @@ quantise_gradient(Quantised to, View<bf16> d_input, View<const bf16> input, View
   constexpr int AT_ONCE = 3;
   follow_earlier_kernel();
   const int row = input.rows - 1 - blockIdx.x;
-  const bool gated = input.cols > d_output.cols;
-  bf16* gradient = d_input.data ? d_input.at(row) : static_cast<bf16*>(__cvta_shared_to_generic(dynamic_shared()));
+  const bool gated = input.cols > d_output.cols, is_shared = !d_input.data;
+  bf16* gradient = is_shared ? static_cast<bf16*>(__cvta_shared_to_generic(dynamic_shared())) : d_input.at(row);
+  auto keep = [&](int col, const Eight& v) { store(gradient + place_of(col, is_shared), v); };
   auto once = [](const bf16* from) { return __ldcs(reinterpret_cast<const uint4*>(from)); };
   for (int first = threadIdx.x * 8; first < d_output.cols; first += AT_ONCE * THREADS * 8) {
     uint4 above[AT_ONCE], x[AT_ONCE], up[AT_ONCE];
@@ -46,15 +47,15 @@ quantise_gradient(Quantised to, View<bf16> d_input, View<const bf16> input, View
       if (col >= d_output.cols) break;
       Eight d = widen(above[i]);
       if (gated) {
-        store(gradient + gate_column(col) + GATE_RUN, swiglu_backward(d, widen(x[i]), widen(up[i])));
+        keep(gate_column(col) + GATE_RUN, swiglu_backward(d, widen(x[i]), widen(up[i])));
       } else {
         gelu_backward(d, widen(x[i]));
       }
-      store(gradient + (gated ? gate_column(col) : col), d);
+      keep(gated ? gate_column(col) : col, d);
     }
   }
   __syncthreads();
-  quantise_row<THREADS / 32>(to, row, gradient, input.cols);
+  quantise_row<THREADS / 32>(to, row, gradient, input.cols, is_shared);
 }
 
 // Grid: (row tiles, column tiles) of 32x32. INT8 tensor cores cannot read weights transposed, as backward would.

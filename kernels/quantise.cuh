@@ -23,9 +23,13 @@ DEVICE Fragment hadamard() {
   return h;
 }
 
+// Where a value lies in its row. Eight lanes move the same half of two runs, so in shared memory a row is `swizzled`:
+// its odd runs have their halves exchanged, and fall in the other banks.
+DEVICE int place_of(int col, bool swizzled) { return swizzled ? col ^ (col / 2 & 32) : col; }
+
 // Calls `work(col, v)` with this lane's part of each transformed run: v[0..8] from `col` on, v[8..16] from col + 32.
 template <int WARPS, class Work>
-DEVICE void for_each_run(const bf16* row, int cols, Work work) {
+DEVICE void for_each_run(const bf16* row, int cols, bool swizzled, Work work) {
   constexpr int AT_ONCE = 2, STRIDE = WARPS * 8 * 64;
   const Fragment h = hadamard();
   for (int first = warp() % WARPS * 8 * 64; first < cols; first += AT_ONCE * STRIDE) {
@@ -33,7 +37,7 @@ DEVICE void for_each_run(const bf16* row, int cols, Work work) {
     uint4 bits[2 * AT_ONCE];
     UNROLL for (int i = 0; i < 2 * AT_ONCE; ++i) {
       const int at = col + i / 2 * STRIDE + i % 2 * 32;
-      bits[i] = at < cols ? load_bits(row + at) : uint4{};
+      bits[i] = at < cols ? load_bits(row + place_of(at, swizzled)) : uint4{};
     }
     UNROLL for (int n = 0; n < AT_ONCE; ++n) {
       if (first + n * STRIDE >= cols) break;
@@ -60,9 +64,9 @@ DEVICE uint32_t round_four(const float* v, float factor) {
 
 // Writes row `index` of `to`. It takes one warp, or a whole block of WARPS.
 template <int WARPS>
-DEVICE void quantise_row(const Quantised& to, int index, const bf16* row, int cols) {
+DEVICE void quantise_row(const Quantised& to, int index, const bf16* row, int cols, bool swizzled = false) {
   float peak = 0;
-  for_each_run<WARPS>(row, cols, [&](int, const float* v) {
+  for_each_run<WARPS>(row, cols, swizzled, [&](int, const float* v) {
     UNROLL for (int i = 0; i < 16; ++i) peak = max_or_nan(peak, fabsf(v[i]));
   });
   if constexpr (WARPS > 1) {
@@ -75,7 +79,7 @@ DEVICE void quantise_row(const Quantised& to, int index, const bf16* row, int co
   // The 8 makes the transform a rotation. A row that is not finite gets such a scale, and so does all that reads it.
   if (threadIdx.x % (32 * WARPS) == 0) to.scales[index] = peak / (8 * 127);
   const float factor = 127 / fmaxf(peak, 1e-30f);
-  for_each_run<WARPS>(row, cols, [&](int col, const float* v) {
+  for_each_run<WARPS>(row, cols, swizzled, [&](int col, const float* v) {
     if (col >= to.values.cols) return;
     UNROLL for (int i = 0; i < 16; i += 8) {
       *reinterpret_cast<uint2*>(to.values.at(index, col + 4 * i)) = {round_four(v + i, factor),

@@ -183,7 +183,7 @@ impl Backend for Cuda {
     }
 
     fn quantise_gradient(&self, to: &Quantised, of: &ActivationGradient) -> Result<()> {
-        let (to, bytes) = (arguments::Quantised::from(Some(to)), 2 * of.input.cols());
+        let (bytes, to) = (2 * to.values.cols(), arguments::Quantised::from(Some(to)));
         let (d_input, shared) =
             if of.keep || bytes > SHARED_ROW { (view(of.d_input), 0) } else { (Default::default(), bytes) };
         let kernel = Kernel { shared: shared as u32, ..self.quantise_gradient.clone() };
