@@ -20,7 +20,7 @@ pub use cpu::{Cpu, Number, runs};
 pub use cuda::{Nccl, NcclWire, cards, has_card, versions};
 pub use matrix::{ALIGNMENT, Arena, Matrix};
 pub use operations::*;
-pub use team::{Team, Wire};
+pub use team::{MESSAGE, Team, Wire};
 
 pub trait Backend: Send + Sync {
     /// The device and the kernels in use, for people.

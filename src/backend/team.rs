@@ -8,8 +8,11 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytemuck::Pod;
 
-use super::Matrix;
+use super::{Matrix, runs};
 use crate::error::problem;
+
+/// The most bytes that a collective gives.
+pub const MESSAGE: usize = 16 << 20;
 
 /// The two collectives that a team is built on. Both give every rank the same bytes.
 pub trait Wire: Send + Sync {
@@ -59,7 +62,10 @@ impl Team {
     }
 
     pub fn sum(&self, values: &Matrix<f32>) -> Result<()> {
-        self.wire.iter().try_for_each(|wire| wire.sum(values))
+        let Some(wire) = &self.wire else { return Ok(()) };
+        runs(values.count(), MESSAGE / 4)
+            .into_iter()
+            .try_for_each(|run| wire.sum(&values.reshape(run.start, 1, run.len())))
     }
 
     /// Each rank's `value` in turn.
@@ -72,10 +78,13 @@ impl Team {
     pub fn gather<T: Pod>(&self, mut values: Vec<T>) -> Result<Vec<T>> {
         let Some(wire) = &self.wire else { return Ok(values) };
         let counts = self.each(values.len() as u64)?;
-        let most = counts.iter().fold(1, |most, &count| most.max(count as usize));
-        values.resize(most, T::zeroed());
-        let padded: Vec<T> = bytemuck::pod_collect_to_vec(&wire.gather(bytemuck::cast_slice(&values))?);
-        Ok(Vec::from_iter(padded.chunks(most).zip(counts).map(|(part, count)| &part[..count as usize])).concat())
+        values.resize(counts.iter().fold(0, |most, &count| most.max(count as usize)), T::zeroed());
+        let mut parts = vec![Vec::new(); self.size];
+        for piece in values.chunks(MESSAGE / self.size / size_of::<T>()) {
+            let all: Vec<T> = bytemuck::pod_collect_to_vec(&wire.gather(bytemuck::cast_slice(piece))?);
+            parts.iter_mut().zip(all.chunks(piece.len())).for_each(|(part, piece)| part.extend_from_slice(piece));
+        }
+        Ok(Vec::from_iter(parts.iter().zip(counts).map(|(part, count)| &part[..count as usize])).concat())
     }
 
     /// Whether any rank says so.

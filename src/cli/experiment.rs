@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::common::ModelFlags;
 use super::train::Settings;
+use crate::progress::is_quiet;
 use crate::study::Experiment;
 
 const EXAMPLES: &str = "\
@@ -56,7 +57,10 @@ impl Args {
         let Some(out) = self.out.filter(|_| !self.dry_run) else {
             return Ok(write!(stdout(), "{}", experiment.plan()?)?);
         };
-        self.flags.launch().apart(|machine| Ok(write!(stdout(), "{}", experiment.run(machine, &out)?)?))?;
+        self.flags.launch().apart(|machine| {
+            let report = experiment.run(machine, &out)?;
+            if is_quiet() { Ok(()) } else { Ok(write!(stdout(), "{report}")?) }
+        })?;
         eprintln!("the runs, report.html and figure-1.svg are in {}", out.display());
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::parent_id;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{self, Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -13,6 +13,7 @@ use signal_hook::low_level::{exit, raise};
 use super::roll::{INTERVAL, died};
 use super::seat::{FOLDER, OWN};
 
+const PARENT: &str = "KERN_PARENT";
 /// Long enough to save a checkpoint.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -24,7 +25,7 @@ impl Children {
     pub fn start(size: usize, folder: &Path) -> Result<Self> {
         let start = |rank: usize| {
             let mut command = Command::new(env::current_exe()?);
-            command.args(env::args_os().skip(1)).stdin(Stdio::null()).stdout(Stdio::null());
+            command.args(env::args_os().skip(1)).stdin(Stdio::null()).env(PARENT, process::id().to_string());
             command.env(OWN.size, size.to_string()).env(OWN.rank, rank.to_string()).env(FOLDER, folder);
             command.spawn().with_context(|| format!("starting rank {rank}"))
         };
@@ -46,9 +47,9 @@ impl Children {
 
 /// In a child: gives the card back soon after the parent has ended, however it did.
 pub fn end_with_parent() {
-    let parent = parent_id();
+    let parent = env::var(PARENT).ok().and_then(|id| id.parse().ok());
     thread::spawn(move || {
-        while parent_id() == parent {
+        while Some(parent_id()) == parent {
             thread::sleep(INTERVAL);
         }
         drop(raise(SIGTERM));

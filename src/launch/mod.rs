@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 
 use crate::backend::{self, Choice, Machine, Nccl, Team};
 use crate::error::problem;
-use crate::{output, progress};
+use crate::{data, output, progress};
 use children::Children;
 use roll::Roll;
 use seat::{FOLDER, OWN, Seat};
@@ -59,20 +59,20 @@ impl Launch {
     /// If any of several ranks fails, the process ends here.
     pub fn together(&self, outputs: &[&Path], work: impl FnOnce(&Machine) -> Result<()>) -> Result<()> {
         let Some(seat) = self.seat()? else { return work(&self.open(0, Team::default())?) };
-        let (rank, size, place) = (seat.rank, seat.size, seat.place);
-        let cause = format!("{} says that this is one of {size} ranks, and it has no card", seat.source);
-        let fix = "give each rank a card; or pass --gpus 1, so that each process works alone";
-        let card = self.device.card(place).ok_or_else(|| problem(cause, fix))?;
+        let Seat { rank, size, place, source, .. } = seat;
         if rank > 0 {
             progress::be_quiet();
         }
-        let outputs = outputs.iter().map(|path| Ok(output::resolve(path)?.parent().unwrap_or(path).to_owned()));
-        let outputs = outputs.collect::<Result<Vec<_>>>()?;
-        let folder = meeting_place(&seat, outputs.first().map_or(Path::new("."), PathBuf::as_path));
+        let outputs = outputs.iter().map(|path| output::resolve(path)).collect::<Result<Vec<_>, _>>()?;
+        let folder = meeting_place(&seat, outputs.first());
+        let outputs = outputs.iter().filter_map(|path| path.parent()).map(Path::to_owned).collect();
         let (roll, children) = (Roll::open(&folder, rank, size)?, family(&seat, &folder)?);
         let watch = Watch::start(Watched { seat, roll, children, wire: None, outputs });
 
         let joined = || {
+            let cause = format!("{source} says that this is one of {size} ranks, and it has no card");
+            let fix = "give each rank a card; or pass --gpus 1, so that each process works alone";
+            let card = self.device.card(place).ok_or_else(|| problem(cause, fix))?;
             let nccl = Nccl::load()?;
             if rank == 0 {
                 let id = nccl.new_id()?;
@@ -81,7 +81,7 @@ impl Launch {
             let wire = Arc::new(nccl.join(card, &watch.until(|watched| watched.roll.id()), rank, size)?);
             watch.with(|watched| watched.wire = Some(wire.clone()));
             let machine = self.open(place, Team::new(rank, size, wire.clone()))?;
-            machine.team.agree("their release", || Ok(crate::data::hash(env!("CARGO_PKG_VERSION"))))?;
+            machine.team.agree("their release", || Ok(data::hash(env!("CARGO_PKG_VERSION"))))?;
             work(&machine)?;
             // No rank reports success before the outputs are written.
             machine.team.meet()?;
@@ -102,14 +102,18 @@ impl Launch {
     }
 }
 
-/// The ranks of `--gpus` share a machine, so they need no folder of the user's.
-fn meeting_place(seat: &Seat, beside: &Path) -> PathBuf {
+/// Not every launcher tells its launches apart, so the name also has that of the output, or else the arguments.
+/// The ranks of `--gpus` share a machine, and need no folder of the user's.
+fn meeting_place(seat: &Seat, output: Option<&PathBuf>) -> PathBuf {
     let named = |launch: u64| format!(".kern-train-launch-{launch:016x}");
-    match (seat.is_own(), env::var_os(FOLDER)) {
-        (true, Some(folder)) => folder.into(),
-        (true, None) => env::temp_dir().join(named(rand::random())),
-        (false, _) => beside.join(named(seat.launch)),
+    if seat.is_own() {
+        return env::var_os(FOLDER).map_or_else(|| env::temp_dir().join(named(rand::random())), PathBuf::from);
     }
+    let job = output
+        .and_then(|path| path.file_name())
+        .map_or_else(|| env::args_os().skip(1).collect(), |name| vec![name.to_owned()]);
+    let beside = output.and_then(|path| path.parent()).unwrap_or(Path::new("."));
+    beside.join(named(data::hash(&format!("{} {job:?}", seat.launch))))
 }
 
 /// Under `--gpus`, rank 0 starts the others, and they stay quiet and do not outlive it.

@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -15,9 +16,11 @@ use crate::error::problem;
 const CALLS_A_SECOND: u32 = 4;
 pub const INTERVAL: Duration = Duration::from_millis(1000 / CALLS_A_SECOND as u64);
 /// The seconds that a rank may take to appear, and then stay silent. They are counted in calls and not by the clock,
-/// so a stalled disk or a suspended job accuses nobody.
+/// so a pause of the whole job accuses nobody.
 const ARRIVAL: u32 = 300;
 const SILENCE: u32 = 20;
+/// The calls that a failing rank makes once all its peers are there.
+const FAREWELL: u32 = 6;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Note {
@@ -38,7 +41,7 @@ struct Peer {
 }
 
 pub struct Roll {
-    folder: PathBuf,
+    pub folder: PathBuf,
     rank: usize,
     own: Note,
     peers: Vec<Peer>,
@@ -50,7 +53,7 @@ impl Roll {
         let own = Note { random: rand::random(), echoes: vec![0; ranks.len()], ..Note::default() };
         let peers = ranks.map(|rank| Peer { rank, note: None, silent: 0 }).collect();
         let mut roll = Self { folder: folder.to_owned(), rank, own, peers };
-        let fix = "put the output, or without one the working folder, where every rank can write";
+        let fix = "the folder that holds the output, or without one the working folder, must be one that every rank can write in";
         roll.post().map_err(|error| problem(format!("cannot write in {}: {error}", folder.display()), fix))?;
         Ok(roll)
     }
@@ -96,9 +99,23 @@ impl Roll {
         self.own.id.clone().or_else(|| self.peers[0].note.as_ref()?.id.clone())
     }
 
-    /// The others learn of it over the next few calls.
-    pub fn fail(&mut self, error: &anyhow::Error) {
+    fn fail(&mut self, error: &anyhow::Error) {
         self.own.failure = Some(format!("{error:#}"));
+    }
+
+    /// Goes on calling until the others have had time to hear of `error`, and waits a while for `latecomers`.
+    pub fn announce(&mut self, error: &anyhow::Error, latecomers: bool) {
+        self.fail(error);
+        let (mut waiting, mut left) = (if latecomers { SILENCE * CALLS_A_SECOND } else { 0 }, FAREWELL);
+        while left > 0 {
+            drop(self.call());
+            if waiting > 0 && !self.absent().is_empty() {
+                waiting -= 1;
+            } else {
+                left -= 1;
+            }
+            sleep(INTERVAL);
+        }
     }
 
     /// What this rank's first peer has failed with. For all ranks but 0, that is the launch's last word.

@@ -15,8 +15,6 @@ use super::seat::Seat;
 use crate::backend::NcclWire;
 use crate::{error, output};
 
-/// The calls that a failing rank stays for, so that the others hear why.
-const FAREWELL: usize = 6;
 /// The calls before rank 0 says whom it is waiting for.
 const PROMPT: usize = 40;
 
@@ -43,7 +41,8 @@ impl Watch {
                 let Some(watched) = &mut *own.lock() else { return };
                 watched.check().unwrap_or_else(|error| watched.abandon(error));
                 if let (PROMPT, absent @ [_, ..]) = (call, &watched.roll.absent()[..]) {
-                    eprintln!("waiting for ranks {absent:?}, since {} is {}", watched.seat.source, watched.seat.size);
+                    let (Seat { source, size, .. }, folder) = (&watched.seat, watched.roll.folder.display());
+                    eprintln!("waiting in {folder} for ranks {absent:?}, since {source} is {size}");
                 }
             }
         });
@@ -88,11 +87,7 @@ impl Watched {
     pub fn abandon(&mut self, error: Error) -> ! {
         let (rank, roll) = (self.seat.rank, &mut self.roll);
         let status = (rank == 0).then(|| error::report(&error));
-        roll.fail(&error);
-        for _ in 0..FAREWELL {
-            drop(roll.call());
-            sleep(INTERVAL);
-        }
+        roll.announce(&error, !self.seat.is_own());
         let status = status.unwrap_or_else(|| match roll.verdict().and_then(|verdict| verdict.lines().next()) {
             Some(_) if self.seat.is_own() => 1,
             Some(cause) => error::report(&anyhow!("rank {rank} stops with rank 0: {cause}")),
@@ -100,6 +95,8 @@ impl Watched {
         });
         roll.leave();
         self.outputs.iter().for_each(|folder| drop(output::clear_own_drafts(folder)));
+        // SAFETY: null stands for every stream. NCCL's log waits in C's stdout.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
         signal_hook::low_level::exit(status.into())
     }
 }

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use kern_train::backend::{Device, Machine, Matrix, Team, Wire};
+use kern_train::backend::{Device, MESSAGE, Machine, Matrix, Team, Wire};
 
 /// A channel to and from each rank, so a rank that ends fails the others and does not hang them.
 struct Channels {
@@ -15,13 +15,21 @@ struct Channels {
 
 impl Wire for Channels {
     fn sum(&self, values: &Matrix<f32>) -> Result<()> {
+        assert!(4 * values.count() <= MESSAGE);
         let all: Vec<f32> =
-            bytemuck::pod_collect_to_vec(&self.gather(bytemuck::cast_slice(&self.device.read(values)?))?);
+            bytemuck::pod_collect_to_vec(&self.exchange(bytemuck::cast_slice(&self.device.read(values)?))?);
         let sums = (0..values.count()).map(|at| all[at..].iter().step_by(values.count()).sum());
         self.device.write(values, &Vec::from_iter(sums))
     }
 
     fn gather(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        assert!(self.to.len() * bytes.len() <= MESSAGE);
+        self.exchange(bytes)
+    }
+}
+
+impl Channels {
+    fn exchange(&self, bytes: &[u8]) -> Result<Vec<u8>> {
         self.to.iter().try_for_each(|to| to.send(bytes.to_vec()))?;
         let all = self.from.lock().unwrap().iter().map(Receiver::recv).collect::<Result<Vec<_>, _>>()?;
         assert!(!bytes.is_empty() && all.iter().all(|other| other.len() == bytes.len()), "the ranks are out of step");

@@ -44,10 +44,12 @@ fn main() {
     add!("stand_in::", has_card(), ():
         gpus_starts_the_ranks_and_speaks_once,
         a_broken_network_or_a_shared_card_stops_every_rank,
+        launches_that_have_the_same_variables_keep_apart,
         the_cards_of_an_experiment_share_its_runs);
     add!("", true, ():
         what_cannot_start_names_its_fix,
         on_threads::a_steered_run_is_that_of_one_rank,
+        on_threads::what_exceeds_one_message_arrives_whole,
         on_threads::rankings_are_those_of_one_rank,
         on_threads::ranks_with_unlike_inputs_are_refused);
     libtest_mimic::run(&Arguments::from_args(), trials).exit()

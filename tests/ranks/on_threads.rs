@@ -1,7 +1,7 @@
 //! Whole jobs through the library, with ranks as threads on the CPU.
 
 use anyhow::Result;
-use kern_train::backend::{Choice, Machine};
+use kern_train::backend::{Choice, MESSAGE, Machine};
 use kern_train::data::{Corpus, Item};
 use kern_train::eval::{Hit, Retriever};
 use kern_train::model::{Encoder, Pretrained};
@@ -76,4 +76,16 @@ pub fn ranks_with_unlike_inputs_are_refused() {
     refused("queries", &|rank, machine| search(&world, &machine, &[["tea", "sea"][rank]], 3).map(drop));
     refused("queries or corpus", &|rank, machine| search(&world, &machine, &["tea"], 3 + rank).map(drop));
     assert!(!world.path("run").exists());
+}
+
+pub fn what_exceeds_one_message_arrives_whole() {
+    let count = MESSAGE / 4 + 5;
+    let values = |rank: usize, count: usize| Vec::from_iter((0..count).map(|at| (at % 1009 + rank) as f32));
+    let own = |rank: usize| values(rank, [count / 2, 0, count][rank]);
+    on_ranks(3, |rank, Machine { device, team, .. }| {
+        assert!(team.gather(own(rank)).unwrap() == [0, 1, 2].map(own).concat());
+        let matrix = device.upload(&mut device.allocate(2 * MESSAGE).unwrap(), &values(rank, count), 1).unwrap();
+        team.sum(&matrix).unwrap();
+        assert!(device.read(&matrix).unwrap().into_iter().eq(values(1, count).into_iter().map(|mean| 3.0 * mean)));
+    });
 }

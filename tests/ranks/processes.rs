@@ -154,6 +154,14 @@ pub fn a_broken_network_or_a_shared_card_stops_every_rank() {
     [leader, second].into_iter().for_each(|rank| assert_fails(rank, "NCCL failed: remote error"));
 }
 
+pub fn launches_that_have_the_same_variables_keep_apart() {
+    let world = World::with_model("llama");
+    let start =
+        |role| Library::StandIn.launch::<2>(&world, &format!("encode model texts.txt --prompt {role} --out {role}"));
+    let ends = Vec::from_iter(["query", "document"].map(start).into_iter().flatten().map(Background::end));
+    assert!(ends.iter().all(|end| end.code == Some(0)), "{ends:?}");
+}
+
 pub fn the_cards_of_an_experiment_share_its_runs() {
     let world = World::with_model("llama");
     world.write("study.toml", "seeds = 2\ndata = ['hi.jsonl']\nrow = [{ name = 'two', recipe = 'two.toml' }]");
@@ -175,7 +183,9 @@ pub fn what_cannot_start_names_its_fix() {
     let [leader, second] = [0, 1].map(|rank| start(rank, &format!("{TRAIN} --device cuda --out run")));
     assert_fails(leader, "\n  fix: run `pip install --no-deps --target DIR nvidia-nccl-cu12`");
     assert_fails(second, "several GPUs need NCCL");
-    assert_fails(start(1, &format!("{TRAIN} --device cpu")), "fix: give each rank a card; or pass --gpus 1");
+    let [leader, second] = [0, 1].map(|rank| start(rank, &format!("{TRAIN} --device cpu --out run")));
+    assert_fails(leader, "fix: give each rank a card; or pass --gpus 1");
+    assert_fails(second, "it has no card");
     assert_fails(start(1, &format!("{TRAIN} --gpus 2")), "fix: leave out --gpus");
     world.fails(&format!("{TRAIN} --gpus 2 --device cuda:1"), "CUDA_VISIBLE_DEVICES");
     assert_eq!(start(1, &format!("{TRAIN} --device cpu --gpus 1 --steps 1 --out own")).end().code, Some(0));

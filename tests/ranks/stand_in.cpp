@@ -57,6 +57,7 @@ int cuDeviceGet(int* device, int ordinal) { return card = ordinal, *device = 0, 
 
 int ncclGetVersion(int* code) { return *code = 22809, SUCCESS; }
 const char* ncclGetErrorString(int status) { return status == INVALID_USAGE ? "invalid usage" : "remote error"; }
+const char* ncclGetLastError(Communicator*) { return ""; }
 int ncclGetUniqueId(Id* id) { return mkdtemp(strcpy(id->folder, "nccl/XXXXXX")) ? SUCCESS : INVALID_USAGE; }
 int ncclCommDestroy(Communicator* on) { return delete on, SUCCESS; }
 

@@ -12,7 +12,7 @@ use libloading::Library;
 
 use super::memory;
 use super::module::{open_context, pointer};
-use crate::backend::{Matrix, Wire};
+use crate::backend::{MESSAGE, Matrix, Wire};
 use crate::error::problem;
 
 /// The name that every package of NCCL 2 has. The bare `libnccl.so` comes only with the headers.
@@ -20,8 +20,6 @@ const LIBRARY: &str = "libnccl.so.2";
 const UINT8: c_int = 1;
 const FLOAT32: c_int = 7;
 const SUM: c_int = 0;
-/// The bytes on the card through which the host's values pass.
-const STAGING: usize = 16 << 20;
 
 #[repr(C)]
 struct UniqueId([u8; 128]);
@@ -30,6 +28,8 @@ struct UniqueId([u8; 128]);
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 struct Communicator(*mut c_void);
+
+const NONE: Communicator = Communicator(std::ptr::null_mut());
 
 // SAFETY: any thread may use a communicator. One makes the collectives, and another only asks for errors.
 unsafe impl Send for Communicator {}
@@ -43,6 +43,7 @@ pub struct Nccl {
     get_async_error: unsafe extern "C" fn(Communicator, *mut c_int) -> c_int,
     destroy: unsafe extern "C" fn(Communicator) -> c_int,
     get_error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+    get_last_error: unsafe extern "C" fn(Communicator) -> *const c_char,
 }
 
 impl Nccl {
@@ -59,22 +60,26 @@ impl Nccl {
                 get_async_error: *library.get("ncclCommGetAsyncError")?,
                 destroy: *library.get("ncclCommDestroy")?,
                 get_error_string: *library.get("ncclGetErrorString")?,
+                get_last_error: *library.get("ncclGetLastError")?,
             })
         };
         let fix = "run `pip install --no-deps --target DIR nvidia-nccl-cu12` and add DIR/nvidia/nccl/lib to \
             LD_LIBRARY_PATH, or install the libnccl2 package; one GPU needs neither";
-        load().map_err(|error| problem(format!("several GPUs need NCCL: {}", error.root_cause()), fix))
+        load().map_err(|error| problem(format!("several GPUs need NCCL 2.13 or newer: {}", error.root_cause()), fix))
     }
 
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: any status has a constant string.
-        let cause = unsafe { CStr::from_ptr((self.get_error_string)(status)) }.to_string_lossy();
-        let fix = "set NCCL_DEBUG=WARN to see why. Each rank needs a card of its own, and NCCL an older CUDA than the \
-            driver's or the same; a container needs --shm-size=1g, and machines may need NCCL_SOCKET_IFNAME";
-        Err(problem(format!("NCCL failed: {cause}"), fix))
+        // SAFETY: both give a string that lasts, and the second ignores its argument.
+        let [kind, detail] = unsafe {
+            [(self.get_error_string)(status), (self.get_last_error)(NONE)]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        let fix = "NCCL_DEBUG=INFO shows more. Each rank needs a card of its own and should see all of its machine's \
+            (srun --gpus-per-node); a container needs --shm-size=1g; machines may need NCCL_SOCKET_IFNAME";
+        Err(problem(format!("NCCL failed: {kind}. {}", detail.trim()), fix))
     }
 
     pub fn version(&self) -> Result<String> {
@@ -96,18 +101,19 @@ impl Nccl {
 
     /// Waits for all `size` ranks to join with the same `id`.
     pub fn join(self, card: usize, id: &[u8], rank: usize, size: usize) -> Result<NcclWire> {
-        let (context, mut communicator) = (open_context(card)?, Communicator(std::ptr::null_mut()));
-        let staging = memory::allocate(&context, STAGING)?.take(size, STAGING / size / 16 * 16);
+        let (context, mut communicator) = (open_context(card)?, NONE);
+        let staging = memory::allocate(&context, MESSAGE)?.take(1, MESSAGE);
         // SAFETY: the call writes one handle, for the card whose context is current.
         self.check(unsafe {
             (self.init_rank)(&mut communicator, size.try_into()?, UniqueId(id.try_into()?), rank.try_into()?)
         })?;
-        let wire = NcclWire { nccl: self, context, communicator: Mutex::new(Some(communicator)), staging, rank };
-        // NCCL takes memory as it first connects for small and for large messages, and a job's budget is what is left.
-        let values = wire.staging.as_bytes().cast::<f32>();
-        memory::zero(&wire.context, &values.as_bytes())?;
-        [1, values.count()].into_iter().try_for_each(|count| wire.sum(&values.reshape(0, 1, count)))?;
-        wire.gather(&[0])?;
+        let wire = NcclWire { nccl: self, context, communicator: Mutex::new(Some(communicator)), staging, rank, size };
+        memory::zero(&wire.context, &wire.staging)?;
+        // NCCL takes memory when it first needs the algorithm for a size, and a job's budget is what is left after.
+        for bytes in (0..6).map(|power| MESSAGE >> (2 * power)) {
+            wire.sum(&wire.staging.reshape(0, 1, bytes).cast())?;
+            wire.gather(&vec![0; bytes / size])?;
+        }
         Ok(wire)
     }
 }
@@ -117,9 +123,10 @@ pub struct NcclWire {
     context: Arc<CudaContext>,
     /// Until it is closed.
     communicator: Mutex<Option<Communicator>>,
-    /// A row for each rank.
+    /// The host's values pass through here.
     staging: Matrix<u8>,
     rank: usize,
+    size: usize,
 }
 
 impl NcclWire {
@@ -160,20 +167,14 @@ impl Wire for NcclWire {
     }
 
     fn gather(&self, bytes: &[u8]) -> Result<Vec<u8>> {
-        let (size, room) = self.staging.shape();
-        let mut all = vec![0; size * bytes.len()];
-        for (index, piece) in bytes.chunks(room).enumerate() {
-            // NCCL works in place if a rank's piece already lies in its own row.
-            let rows = self.staging.reshape(0, size, piece.len());
-            let row = |rank: usize| rows.slice(rank..rank + 1);
-            memory::write(&self.context, &row(self.rank), piece)?;
-            let (from, to) = (pointer(&row(self.rank)), pointer(&rows));
-            // SAFETY: `rows` has room for each rank's piece.
-            self.enqueue(|on, stream| unsafe { (self.nccl.all_gather)(from, to, piece.len(), UINT8, on, stream) })?;
-            for (rank, whole) in all.chunks_mut(bytes.len()).enumerate() {
-                memory::read(&self.context, &row(rank), &mut whole[index * room..][..piece.len()])?;
-            }
-        }
+        // NCCL works in place if a rank's bytes already lie in its own row.
+        let rows = self.staging.reshape(0, self.size, bytes.len());
+        let (own, mut all) = (rows.slice(self.rank..self.rank + 1), vec![0; rows.count()]);
+        memory::write(&self.context, &own, bytes)?;
+        let (from, to) = (pointer(&own), pointer(&rows));
+        // SAFETY: `rows` has room for each rank's bytes.
+        self.enqueue(|on, stream| unsafe { (self.nccl.all_gather)(from, to, bytes.len(), UINT8, on, stream) })?;
+        memory::read(&self.context, &rows, &mut all)?;
         Ok(all)
     }
 }
