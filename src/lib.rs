@@ -30,4 +30,5 @@ pub mod progress;
 pub mod recipe;
 pub mod run;
 pub mod study;
+mod text;
 pub mod train;

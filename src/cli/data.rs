@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 
 use super::common::ModelFlags;
 use crate::data::{self, Columns, Loaded, Options, Source, Triplet};
-use crate::eval::table::align;
-use crate::eval::{Checkup, Fit, Sets, Suite, Tested, distinct};
+use crate::eval::{Checkup, Fit, Sets, Suite, Tested};
 use crate::model::Tokenizer;
 use crate::output::{self, Output};
 use crate::recipe::Recipe;
+use crate::text::{align, distinct};
 use crate::train;
 
 const EXAMPLES: &str = "\

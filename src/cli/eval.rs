@@ -10,9 +10,10 @@ use super::common::{EncoderFlags, results};
 use crate::backend::Machine;
 use crate::data::{Columns, Source, Task};
 use crate::error::problem;
-use crate::eval::{self, Rankings, Sets, Suite, SuiteScores, distinct, list, trec};
+use crate::eval::{self, Rankings, Sets, Suite, SuiteScores, trec};
 use crate::output::{self, Output};
 use crate::run::Run;
+use crate::text::{distinct, list};
 
 const EXAMPLES: &str = "\
 Examples:

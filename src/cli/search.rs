@@ -11,8 +11,8 @@ use super::common::{EncoderFlags, results};
 use crate::backend::Machine;
 use crate::data::{self, Columns, Item, npy};
 use crate::error::problem;
-use crate::eval::table::{align, one_line};
 use crate::eval::{Bm25, Retriever, Stored};
+use crate::text::{align, one_line};
 
 const EXAMPLES: &str = "\
 Examples:

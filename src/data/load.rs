@@ -18,6 +18,7 @@ use super::sample::Draw;
 use super::task::Questions;
 use super::{Source, Tally, Task, hash, seeded_hash};
 use crate::error::problem;
+use crate::text::hex;
 
 /// The search for a hard negative gives up after this many unfit paragraphs.
 const SPARE_PARAGRAPHS: usize = 64;
@@ -290,5 +291,5 @@ fn fingerprint(rows: &[Triplet]) -> String {
             counts.into_iter().chain(row.passages().flat_map(|passage| [hash(&passage.text), passage.meaning]));
         numbers.chain(row.answers.iter().copied()).for_each(|number| digest.update(number.to_le_bytes()));
     }
-    digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&digest.finalize())
 }

@@ -31,7 +31,7 @@ pub use indic::{INDIC_SQUAD, LANGUAGES};
 pub use load::{Detail, Loaded, Options, Passage, Triplet, load, load_beside};
 pub use read::{has_known_format, lines};
 pub use related::{Runs, link_of_id};
-pub use tally::{Count, Tally};
+use tally::Tally;
 pub use task::{Corpus, Item, Task, task};
 pub use texts::{passages, texts};
 
@@ -54,7 +54,7 @@ impl Source {
     /// The last part of the path, without its extensions.
     pub fn name(&self) -> &str {
         let last = self.path.trim_end_matches(['/', '\\']).rsplit(['/', '\\', ':']).next().unwrap_or_default();
-        read::stem(last)
+        read::split_name(last).0
     }
 
     /// The language, else the name.

@@ -7,10 +7,10 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::metrics::Hit;
-use super::scores::distinct;
 use super::search::{BLOCK, Retriever};
 use crate::data::{Corpus, Passage, Runs, Triplet, hash};
 use crate::recipe::Mining;
+use crate::text::distinct;
 
 /// A copy shares this much of the shorter text's runs. Texts that differ in a name or a number make the best
 /// negatives, so it is more than what parts the paragraphs of an article.

@@ -8,7 +8,6 @@ mod mine;
 mod scores;
 mod search;
 mod suites;
-pub mod table;
 pub mod trec;
 
 pub use bm25::Bm25;
@@ -17,6 +16,6 @@ pub use dense::Stored;
 pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
 #[cfg(test)]
 pub(crate) use scores::tests as testing;
-pub use scores::{Mean, Scores, SetName, SuiteScores, distinct, list};
+pub use scores::{Mean, Scores, SetName, SuiteScores};
 pub use search::{Retriever, rank_and_score, score};
 pub use suites::{Sets, Suite};

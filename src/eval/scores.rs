@@ -1,15 +1,14 @@
 //! Scores of a set and of a suite, with their means, as a table or as JSON.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::fmt;
-use std::hash::Hash;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::metrics::{Judgements, Metric, Metrics, Rankings};
-use super::table::align;
 use crate::data::Task;
+use crate::text::{align, distinct, list};
 
 /// Names an evaluation set: a task, in a language.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -158,17 +157,6 @@ impl fmt::Display for SuiteScores {
         }
         Ok(())
     }
-}
-
-/// Each value once, in order of first appearance.
-pub fn distinct<T: Copy + Eq + Hash>(values: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut seen = HashSet::new();
-    values.into_iter().filter(|&value| seen.insert(value)).collect()
-}
-
-/// The values with commas between them.
-pub fn list(values: impl IntoIterator<Item = impl ToString>) -> String {
-    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]

@@ -4,12 +4,13 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::scores::{SetName, SuiteScores, list};
+use super::scores::{SetName, SuiteScores};
 use super::search::{Retriever, score};
 use crate::data::{self, INDIC_SQUAD, LANGUAGES, Source, Task};
 use crate::error::problem;
 use crate::hub;
 use crate::run::Run;
+use crate::text::list;
 
 /// In the order of the paper's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]

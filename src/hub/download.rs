@@ -13,6 +13,7 @@ use super::client::{Client, RETRIES, transient};
 use super::is_hash;
 use crate::error::problem;
 use crate::progress::Progress;
+use crate::text::hex;
 
 const BUFFER: usize = 1 << 18;
 
@@ -89,5 +90,5 @@ fn sha256(path: &Path) -> io::Result<String> {
     while let count @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..count]);
     }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(&hasher.finalize()))
 }

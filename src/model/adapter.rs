@@ -7,9 +7,9 @@ use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
-use super::config::{Config, Keys};
+use super::config::Config;
+use super::json::{Keys, read_json};
 use super::projection::Projection;
-use super::read_json;
 use super::tensors::{Named, Tensors, bare_name, digest};
 use crate::error::problem;
 use crate::hub::Repo;

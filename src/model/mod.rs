@@ -7,6 +7,7 @@ mod adapter;
 mod config;
 pub mod cut;
 mod encoder;
+mod json;
 mod layer;
 mod linear;
 mod load;
@@ -21,15 +22,14 @@ pub mod tensors;
 mod tokenizer;
 mod workspace;
 
-use std::path::Path;
 use std::sync::mpsc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::error::problem;
 pub use adapter::{Adapter, PEFT_PREFIX, Pair};
 pub use config::Config;
 pub use encoder::Encoder;
+pub use json::read_json;
 pub use lora::Trainable;
 pub use network::{GIB, Needs, Network};
 pub use precision::{Int8, Precision};
@@ -38,13 +38,6 @@ pub use projection::Projection;
 pub use reading::{DEFAULT_MAX_TOKENS, Overrides, Pooling, Reading, Role};
 pub use tokenizer::{Tokenizer, Tokens};
 pub use workspace::Workspace;
-
-pub fn read_json(path: &Path) -> Result<serde_json::Value> {
-    let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-        problem(format!("{}: {error}", path.display()), "correct the JSON there, or fetch the file again")
-    })
-}
 
 /// Calls `consume` on each item while another thread makes the next, so that the device never waits for tokens.
 pub fn ahead<T: Send>(items: impl Iterator<Item = T> + Send, consume: impl FnMut(T) -> Result<()>) -> Result<()> {

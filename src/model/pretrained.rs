@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::adapter::Adapter;
-use super::config::{Config, Keys};
+use super::config::Config;
+use super::json::{Keys, read_json};
 use super::precision::Precision;
-use super::read_json;
 use super::reading::Reading;
 use super::tensors::Tensors;
 use crate::data;
@@ -109,10 +109,15 @@ impl Pretrained {
         Ok(tensors)
     }
 
+    /// The text of a token that `tokenizer_config.json` names, such as `pad_token`.
+    pub fn special_token(&self, key: &str) -> Option<&str> {
+        self.tokenizer_config[key].as_str().or(self.tokenizer_config[key]["content"].as_str())
+    }
+
     /// The tokenizer's own EOS, else the config's.
     pub(super) fn eos(&self, id_of: impl Fn(&str) -> Option<u32>) -> Option<u32> {
-        let (named, ids) = (&self.tokenizer_config["eos_token"], &self.json["eos_token_id"]);
+        let ids = &self.json["eos_token_id"];
         let of_config = || ids.as_u64().or(ids[0].as_u64())?.try_into().ok();
-        named.as_str().or(named["content"].as_str()).and_then(id_of).or_else(of_config)
+        self.special_token("eos_token").and_then(id_of).or_else(of_config)
     }
 }

@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::config::{Config, Keys};
-use super::{cut, read_json};
+use super::config::Config;
+use super::cut;
+use super::json::{Keys, read_json};
 use crate::error::problem;
 use crate::hub::Repo;
 

@@ -12,12 +12,12 @@ use safetensors::tensor::{TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensors};
 use sha2::{Digest, Sha256};
 
-use super::config::Keys;
-use super::read_json;
+use super::json::{Keys, read_json};
 use crate::backend::Number;
 use crate::error::problem;
 use crate::hub::Repo;
 use crate::output;
+use crate::text::hex;
 
 const DAMAGED: &str = "the file is cut off or damaged: delete it and fetch or make it again";
 
@@ -134,7 +134,7 @@ impl Tensors {
 }
 
 pub fn digest<'a>(parts: impl Iterator<Item = &'a [u8]>) -> String {
-    parts.fold(Sha256::new(), Sha256::chain_update).finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&parts.fold(Sha256::new(), Sha256::chain_update).finalize())
 }
 
 /// Drops the prefix that a model with a head adds, and renames old BERT files' `gamma` and `beta`.

@@ -52,10 +52,7 @@ pub fn export(run: &Run, out: &Path, form: Form, dim: Option<usize>) -> Result<(
 }
 
 /// In the spelling that sentence-transformers reads from release 3 on.
-fn settings(
-    Pretrained { reading, config, tokenizer_config, .. }: &Pretrained,
-    filler: &str,
-) -> [(&'static str, Value); 5] {
+fn settings(model @ Pretrained { reading, config, .. }: &Pretrained, filler: &str) -> [(&'static str, Value); 5] {
     let last = match reading.dim {
         Some(_) => &[(cut::FOLDER, "Dense"), ("3_Normalize", "Normalize")][..],
         None => &[("2_Normalize", "Normalize")],
@@ -73,7 +70,7 @@ fn settings(
         "model_input_names": ["input_ids", "attention_mask"],
     });
     for key in ["pad_token", "eos_token"] {
-        if let Some(token) = tokenizer_config[key].as_str().or(tokenizer_config[key]["content"].as_str()) {
+        if let Some(token) = model.special_token(key) {
             tokenizer[key] = json!(token);
         }
     }

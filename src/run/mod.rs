@@ -11,6 +11,9 @@ mod shared;
 mod writer;
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -95,6 +98,20 @@ impl Run {
             model.adapter = model.adapter.join(&adapter, &model.config);
         }
         Ok(model)
+    }
+
+    /// Those of these lines that the log has whole. A job that is running, or was killed, may have left half of one.
+    pub fn log_lines(&self, lines: Range<usize>) -> Result<Vec<u8>> {
+        let (path, mut bytes) = (self.folder.join(LOG), Vec::new());
+        let mut log = BufReader::new(File::open(&path).with_context(|| path.display().to_string())?);
+        (0..lines.start).try_for_each(|_| log.skip_until(b'\n').map(drop))?;
+        for _ in lines {
+            if log.read_until(b'\n', &mut bytes)? == 0 {
+                break;
+            }
+        }
+        bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+        Ok(bytes)
     }
 
     /// `data::hash` of each query that the finished stages trained on.

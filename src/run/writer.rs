@@ -1,8 +1,7 @@
 //! Writing to a run folder, which one job at a time may do.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
-use std::ops::Range;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -69,7 +68,7 @@ impl Writer {
 
     /// Gets ready for stage `number`, of which `done` steps are saved, by cutting the log back to there.
     pub fn begin_stage(&mut self, number: usize, done: usize) -> Result<()> {
-        let kept = log_lines(&self.run.folder, 0..self.lines_of(number - 1) + done)?;
+        let kept = self.run.log_lines(0..self.lines_of(number - 1) + done)?;
         self.log.set_len(kept.len() as u64)?;
         if self.board.is_none() {
             self.board = Some(Board::start(&self.run.folder, &kept)?);
@@ -124,7 +123,7 @@ impl Writer {
     pub fn adopt(&mut self, number: usize, other: &Run) -> Result<()> {
         [self.run.checkpoint_file(), self.run.folder.join(SCORES)].iter().try_for_each(|stale| remove(stale))?;
         self.begin_stage(number, 0)?;
-        self.append(&log_lines(&other.folder, self.lines_of(number - 1)..self.lines_of(number))?)?;
+        self.append(&other.log_lines(self.lines_of(number - 1)..self.lines_of(number))?)?;
         self.log.sync_all()?;
         for ending in ["queries", "safetensors"] {
             output::write(&self.run.stage_file(number, ending), fs::read(other.stage_file(number, ending))?)?;
@@ -167,15 +166,6 @@ fn take_up(old: &Run, new: &mut Manifest) -> Result<usize> {
     );
     ensure!(begun == 0 || differences.is_empty(), problem(cause, fix));
     Ok(begun)
-}
-
-/// These lines of a run's log, as far as they are whole.
-fn log_lines(folder: &Path, lines: Range<usize>) -> Result<Vec<u8>> {
-    let (mut log, mut bytes) = (BufReader::new(File::open(folder.join(LOG))?), Vec::new());
-    (0..lines.start).try_for_each(|_| log.skip_until(b'\n').map(drop))?;
-    lines.into_iter().try_for_each(|_| log.read_until(b'\n', &mut bytes).map(drop))?;
-    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-    Ok(bytes)
 }
 
 fn remove(path: &Path) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use crate::eval::table::one_line;
+use crate::text::one_line;
 
 /// The colour of the n-th series.
 pub fn colour(n: usize) -> &'static str {

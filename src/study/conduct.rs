@@ -13,9 +13,10 @@ use super::folder::{Folder, model_key, set_key};
 use super::report::{Report, Row};
 use crate::backend::Machine;
 use crate::data;
-use crate::eval::{self, Bm25, Retriever, Sets, Suite, SuiteScores, Tested, Topic, distinct, list};
+use crate::eval::{self, Bm25, Retriever, Sets, Suite, SuiteScores, Tested, Topic};
 use crate::model::{Encoder, Pretrained};
 use crate::run::Run;
+use crate::text::{distinct, list};
 use crate::train::Job;
 
 /// An experiment with everything downloaded and checked.

@@ -6,9 +6,10 @@ use serde::Deserialize;
 use super::report::Published;
 use crate::data::Source;
 use crate::error::problem;
-use crate::eval::{Bm25, Suite, distinct, list};
+use crate::eval::{Bm25, Suite};
 use crate::model::Pretrained;
 use crate::recipe::Recipe;
+use crate::text::{distinct, list};
 use crate::{run, train};
 
 const MOST_SEEDS: usize = 100;

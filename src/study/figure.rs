@@ -7,8 +7,8 @@ use unicode_segmentation::UnicodeSegmentation;
 
 use super::chart::{Plot, colour, label, short};
 use super::report::{Cell, Column, Report, Row};
-use crate::eval::table::one_line;
 use crate::eval::{Metric, Suite};
+use crate::text::one_line;
 
 const WIDTH: f64 = 1060.0;
 const LEGEND_COLUMNS: usize = 8;

@@ -11,13 +11,14 @@ use super::folder::SCORES;
 use super::report::Published;
 use crate::data::Source;
 use crate::error::problem;
-use crate::eval::{Suite, distinct, list};
+use crate::eval::Suite;
 use crate::recipe::Recipe;
 use crate::recipe::file::{self, syntax_error, text_of};
+use crate::text::{distinct, list};
 
 const BUILT_IN: [(&str, &str); 3] = [
     ("quickstart", include_str!("../../recipes/experiments/quickstart.toml")),
-    ("paper", include_str!("../../recipes/paper.toml")),
+    ("paper", include_str!("../../recipes/experiments/paper.toml")),
     ("controls", include_str!("../../recipes/experiments/controls.toml")),
 ];
 /// The title of the experiment's own sets, unless it gives them one.

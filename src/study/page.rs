@@ -6,7 +6,7 @@ use super::chart::colour;
 use super::curves::Kind;
 use super::report::{Cell, Column, Report, Row};
 use crate::data::LANGUAGES;
-use crate::eval::distinct;
+use crate::text::distinct;
 
 impl Report {
     pub fn html(&self) -> String {

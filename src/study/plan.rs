@@ -3,8 +3,9 @@
 use anyhow::{Context, Result};
 
 use super::experiment::Experiment;
-use crate::eval::{Suite, list};
+use crate::eval::Suite;
 use crate::hub;
+use crate::text::list;
 use crate::train::Plan;
 
 impl Experiment {

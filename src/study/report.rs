@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::compare::{Comparison, Interval};
 use super::curves::StageCurves;
-use crate::eval::table::{align, one_line};
-use crate::eval::{Mean, Metric, Metrics, Suite, SuiteScores, distinct, list};
+use crate::eval::{Mean, Metric, Metrics, Suite, SuiteScores};
+use crate::text::{align, distinct, list, one_line};
 
 /// Displays as the terminal's table. `html` and `svg` give the page and its figure.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

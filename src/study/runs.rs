@@ -1,27 +1,23 @@
 //! Rows and reports from the folders of runs and studies.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::curves::{StageCurves, Step};
 use super::folder::{self, RESULTS};
 use super::report::{Report, Row};
 use crate::data::{self, LANGUAGES};
 use crate::error::problem;
-use crate::eval::distinct;
 use crate::model::Precision;
 use crate::recipe::{Sampling, Stage};
 use crate::run::{Drawn, LOG, Run, StageRecord};
+use crate::text::distinct;
 
 impl Row {
     /// A run's stages and curves, as far as it has come, with no name or scores.
     pub(super) fn of_run(run: &Run) -> Result<Self> {
-        let path = run.folder.join(LOG);
-        let mut log = fs::read(&path).with_context(|| path.display().to_string())?;
-        // A job that is running, or was killed, may have left half a line.
-        log.truncate(log.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+        let (path, log) = (run.folder.join(LOG), run.log_lines(0..usize::MAX)?);
         let log = String::from_utf8_lossy(&log);
         let step = |(line, number)| {
             let damaged = |error| problem(format!("{}:{number}: {error}", path.display()), "remove the line");

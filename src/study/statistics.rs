@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
+use crate::text::distinct;
+
 /// Intervals miss, and verdicts are false, with this probability.
 pub const ALPHA: f64 = 0.05;
 /// A variance below this is rounding.
@@ -63,7 +65,7 @@ impl Spread {
         let mut totals = vec![0.0; sets.iter().flat_map(|set| set.clusters).max()? + 1];
         let mut freedom = f64::INFINITY;
         for Sample { values, clusters } in sets {
-            let count = crate::eval::distinct(*clusters).len() as f64;
+            let count = distinct(*clusters).len() as f64;
             let by_query: Vec<f64> = (0..clusters.len()).map(|at| mean(values.iter().map(|seed| seed[at]))).collect();
             let centre = mean(by_query.iter().copied());
             let weight = (count / (count - 1.0)).sqrt() / (sets.len() * by_query.len()) as f64;

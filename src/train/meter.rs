@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::step::Outcome;
 use super::validation::Scores;
-use crate::eval::table::one_line;
 use crate::progress::Progress;
+use crate::text::one_line;
 
 /// A step in the log. `docs/runs.md` gives each field's meaning.
 #[derive(Serialize)]

@@ -10,10 +10,10 @@ use super::count::{Count, Known, Texts, tokens_per_row};
 use super::{Trainer, Validation, check_shape, load_data, open_model};
 use crate::backend::Choice;
 use crate::data::{self, Loaded, Purpose, Source};
-use crate::eval::table::{align, one_line};
 use crate::model::tensors::Tensors;
 use crate::model::{Encoder, GIB, Needs, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
+use crate::text::{align, one_line};
 
 /// Displays as the tables of `--dry-run`.
 #[derive(Default)]

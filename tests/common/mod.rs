@@ -1,24 +1,25 @@
-//! What the kernel and parity tests share. They have their own harness, so that a missing card shows as ignored.
+//! What the tests of kernels, parity and ranks share. They have their own harness, so that a missing card shows as ignored.
 
 use kern_train::backend::{Choice, Device, has_card};
 use libtest_mimic::{Arguments, Trial};
 
-/// A test on the card, which is ignored where there is none.
+/// A test that shows as ignored unless it is possible here.
+pub fn trial(name: String, is_possible: bool, test: impl FnOnce() + Send + 'static) -> Trial {
+    let test = || {
+        test();
+        Ok(())
+    };
+    Trial::test(name, test).with_ignored_flag(!is_possible)
+}
+
 pub fn on_card(name: String, test: impl FnOnce(Device) + Send + 'static) -> Trial {
     // Loading the kernels takes a simulator longer than most tests do.
     thread_local!(static CARD: Device = Choice::Cuda(0).open().unwrap());
-    let run = move || {
-        test(CARD.with(Device::clone));
-        Ok(())
-    };
-    Trial::test(name, run).with_ignored_flag(!has_card())
+    trial(name, has_card(), || test(CARD.with(Device::clone)))
 }
 
-pub fn on(choice: Choice, name: String, test: impl FnOnce(Device) + Send + 'static) -> Trial {
-    Trial::test(name, move || {
-        test(choice.open()?);
-        Ok(())
-    })
+pub fn on_cpu(name: String, test: impl FnOnce(Device) + Send + 'static) -> Trial {
+    trial(name, true, || test(Choice::Cpu.open().unwrap()))
 }
 
 pub fn run(trials: Vec<Trial>) -> ! {

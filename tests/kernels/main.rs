@@ -4,7 +4,7 @@
 macro_rules! on_both {
     ($($test:ident),+) => {
         vec![$(
-            common::on(Choice::Cpu, format!("cpu::{}", stringify!($test)), $test),
+            common::on_cpu(format!("cpu::{}", stringify!($test)), $test),
             common::on_card(format!("cuda::{}", stringify!($test)), $test),
         )+]
     };

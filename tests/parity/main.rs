@@ -17,7 +17,6 @@ use kern_train::model::{Adapter, Encoder, Network, PEFT_PREFIX, Precision, Role}
 use kern_train::progress::Progress;
 use kern_train::recipe::Stage;
 use kern_train::train::{Trainer, rate};
-use libtest_mimic::Trial;
 
 const DECODERS: [&str; 5] = ["cohere2", "llama", "mistral", "qwen2", "qwen3"];
 
@@ -243,7 +242,7 @@ fn main() {
     for (name, test, families) in tests {
         for &family in families {
             let body = move |device| test(Fixture::open(family, device));
-            trials.push(common::on(Choice::Cpu, format!("cpu::{family}::{name}"), body));
+            trials.push(common::on_cpu(format!("cpu::{family}::{name}"), body));
             trials.push(common::on_card(format!("cuda::{family}::{name}"), body));
         }
     }
@@ -251,17 +250,14 @@ fn main() {
         let body =
             move |device| p13_any_number_of_ranks_gives_the_loss_and_gradient_of_one(Fixture::open(family, device));
         let name = format!("cpu::{family}::p13_any_number_of_ranks_gives_the_loss_and_gradient_of_one");
-        trials.push(common::on(Choice::Cpu, name, body));
+        trials.push(common::on_cpu(name, body));
     }
     for family in all.iter().copied() {
         let device = Cpu::native();
-        let is_absent = device.is_none();
-        let body = move || {
-            losses_and_every_gradient(Fixture::open(family, Arc::new(device.ok_or("needs AVX-512 BF16")?)));
-            Ok(())
-        };
         let name = format!("cpu_bf16::{family}::losses_and_every_gradient");
-        trials.push(Trial::test(name, body).with_ignored_flag(is_absent));
+        trials.push(common::trial(name, device.is_some(), move || {
+            losses_and_every_gradient(Fixture::open(family, Arc::new(device.expect("needs AVX-512 BF16"))))
+        }));
     }
     common::run(trials)
 }

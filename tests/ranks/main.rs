@@ -1,6 +1,9 @@
 //! Jobs on several ranks: as threads on the CPU, and as processes on a card.
 
 #[allow(dead_code, reason = "shared with the other tests")]
+#[path = "../common/mod.rs"]
+mod common;
+#[allow(dead_code, reason = "shared with the other tests")]
 #[path = "../cli/mock_hub.rs"]
 mod mock_hub;
 mod on_threads;
@@ -11,17 +14,9 @@ mod threads;
 #[path = "../cli/world.rs"]
 mod world;
 
+use common::trial;
 use kern_train::backend::{Nccl, has_card};
-use libtest_mimic::{Arguments, Trial};
 use processes::*;
-
-fn trial(name: String, is_possible: bool, test: impl FnOnce() + Send + 'static) -> Trial {
-    let test = || {
-        test();
-        Ok(())
-    };
-    Trial::test(name, test).with_ignored_flag(!is_possible)
-}
 
 fn main() {
     kern_train::progress::be_quiet();
@@ -52,5 +47,5 @@ fn main() {
         on_threads::what_exceeds_one_message_arrives_whole,
         on_threads::rankings_are_those_of_one_rank,
         on_threads::ranks_with_unlike_inputs_are_refused);
-    libtest_mimic::run(&Arguments::from_args(), trials).exit()
+    common::run(trials)
 }

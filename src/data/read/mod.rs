@@ -2,26 +2,28 @@
 
 mod csv;
 mod delta;
+mod input;
 mod json;
 mod pages;
 mod parquet;
+mod record;
 mod table;
 mod xlsx;
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
-use super::columns::{Binding, Columns, Field, Layout};
+use super::columns::{Binding, Field};
 use crate::error::problem;
+use input::{Input, MAX_ROW, long_row, utf8};
+use record::Sink;
+pub(super) use record::{Cell, Place, Record, Request};
 
-const MAX_TEXT: usize = 4 << 20;
-const MAX_ROW: usize = 16 << 20;
 const MAX_COLUMNS: usize = 16_384;
 /// For a compressed Parquet file or workbook, which is unpacked to a temporary file.
 const MAX_UNPACKED: u64 = 16 << 30;
@@ -71,148 +73,8 @@ pub(super) fn split_name(name: &str) -> (&str, Option<Format>, bool) {
     (stem, Some(format), false)
 }
 
-pub(super) fn stem(name: &str) -> &str {
-    split_name(name).0
-}
-
 pub fn has_known_format(path: &Path) -> bool {
     split_name(&path.to_string_lossy()).1.is_some()
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Cell {
-    /// Null, missing or only white space.
-    Empty,
-    /// Trimmed, and otherwise as in the file.
-    Text(String),
-    /// A number, or true or false. It can be an id or a label, but not a text to embed.
-    Literal(String),
-    /// Anything else, with the name of its type.
-    Other(&'static str),
-}
-
-impl Cell {
-    fn text(text: &str) -> Self {
-        match text.trim() {
-            "" => Self::Empty,
-            text => Self::Text(text.to_owned()),
-        }
-    }
-
-    /// A passage is embedded as its title, a space and its text.
-    pub fn titled(self, title: &str) -> Self {
-        match self {
-            Self::Text(text) if !title.trim().is_empty() => Self::Text(format!("{} {text}", title.trim())),
-            other => other,
-        }
-    }
-}
-
-/// Where a record is: its line where the format has lines, else its number.
-#[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
-    pub file: &'a str,
-    pub line: Option<u64>,
-    /// Counts the file's records from 0.
-    pub index: u64,
-}
-
-impl fmt::Display for Place<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}", self.file),
-            None => write!(f, "{}: row {}", self.file, self.index + 1),
-        }
-    }
-}
-
-pub(super) struct Record<'a> {
-    pub place: Place<'a>,
-    pub binding: &'a Binding,
-    /// A list gives a cell per element.
-    cells: Vec<(Field, Cell)>,
-}
-
-impl Record<'_> {
-    pub fn all(&self, field: Field) -> impl Iterator<Item = &Cell> {
-        self.cells.iter().filter(move |(of, _)| *of == field).map(|(_, cell)| cell)
-    }
-
-    pub fn one(&self, field: Field) -> &Cell {
-        let mut cells = self.all(field);
-        match (cells.next(), cells.next()) {
-            (None, _) => &Cell::Empty,
-            (Some(cell), None) => cell,
-            _ => &Cell::Other("a list"),
-        }
-    }
-
-    /// An id, title or label, which may be written as a number.
-    pub fn word(&self, field: Field) -> Option<&str> {
-        match self.one(field) {
-            Cell::Text(word) | Cell::Literal(word) => Some(word),
-            Cell::Empty | Cell::Other(_) => None,
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Request<'a> {
-    pub layout: &'a Layout,
-    pub columns: &'a Columns,
-    /// A field whose cells are left out. Parquet then never touches its bytes.
-    pub without: Option<Field>,
-    /// The indices of the only records wanted, ascending.
-    pub only: Option<&'a [u64]>,
-}
-
-impl<'a> Request<'a> {
-    pub fn new(layout: &'a Layout, columns: &'a Columns) -> Self {
-        Self { layout, columns, without: None, only: None }
-    }
-
-    fn bind(&self, header: &[String]) -> Result<Binding> {
-        let binding = self.layout.bind(header, self.columns);
-        self.layout.check(&binding, header, self.columns).map(|()| binding)
-    }
-
-    /// The fields to read, each with its position in the header.
-    fn wanted(self, binding: &Binding) -> impl Iterator<Item = (Field, usize)> {
-        binding.0.iter().copied().filter(move |&(field, _)| Some(field) != self.without)
-    }
-}
-
-/// Where the readers put their records.
-struct Sink<'a> {
-    file: &'a str,
-    request: Request<'a>,
-    /// The index of the next record.
-    index: u64,
-    each: &'a mut dyn FnMut(Record) -> Result<()>,
-}
-
-impl<'a> Sink<'a> {
-    fn place(&self, line: Option<u64>) -> Place<'a> {
-        Place { file: self.file, line, index: self.index }
-    }
-
-    /// The index of the next record that is wanted, if any is.
-    fn next_wanted(&self) -> Option<u64> {
-        let Some(only) = self.request.only else { return Some(self.index) };
-        only.get(only.partition_point(|&index| index < self.index)).copied()
-    }
-
-    fn push(&mut self, line: Option<u64>, binding: &Binding, cells: Vec<(Field, Cell)>) -> Result<()> {
-        let (place, wanted) = (self.place(line), self.next_wanted() == Some(self.index));
-        self.index += 1;
-        for (field, cell) in &cells {
-            if matches!(cell, Cell::Text(text) if text.len() > MAX_TEXT) {
-                let cause = format!("{place}: the {field} is longer than {} MiB", MAX_TEXT >> 20);
-                bail!(problem(cause, "split long documents into passages"));
-            }
-        }
-        if wanted { (self.each)(Record { place, binding, cells }) } else { Ok(()) }
-    }
 }
 
 /// Calls `each` with the file's records, in order.
@@ -289,60 +151,6 @@ fn read_texts(input: &mut Input, sink: &mut Sink) -> Result<()> {
         }
         sink.push(Some(line), &binding, vec![(Field::Text, Cell::text(text))])
     })
-}
-
-/// A text file as UTF-8. Reading fails once a row passes the limit, before it can fill the memory.
-struct Input<'a> {
-    text: Box<dyn Read + 'a>,
-    /// Bytes since the last row ended. Readers set it back to 0.
-    row: std::rc::Rc<std::cell::Cell<usize>>,
-}
-
-impl<'a> Input<'a> {
-    fn new(bytes: &'a mut dyn Read) -> Self {
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-        Self { text: Box::new(text), row: Default::default() }
-    }
-
-    /// Calls `each` with every line that is not blank, and its number. Lines end in LF, CRLF or CR.
-    fn lines(&mut self, file: &str, mut each: impl FnMut(u64, &str) -> Result<()>) -> Result<()> {
-        let (row, mut input) = (self.row.clone(), BufReader::with_capacity(1 << 16, self));
-        let (mut line, mut bytes) = (1, Vec::new());
-        while input.read_until(b'\n', &mut bytes).with_context(|| format!("{file}:{line}"))? > 0 {
-            let text = utf8(&bytes).with_context(|| format!("{file}:{line}"))?.trim_end_matches('\n');
-            for text in text.trim_end_matches('\r').split('\r') {
-                if !text.trim().is_empty() {
-                    each(line, text)?;
-                }
-                line += 1;
-            }
-            bytes.clear();
-            row.set(0);
-        }
-        Ok(())
-    }
-}
-
-impl Read for Input<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.row.get() > MAX_ROW {
-            return Err(io::Error::other(long_row()));
-        }
-        let read = self.text.read(buffer).map_err(|error| {
-            io::Error::other(problem(format!("cannot read it: {error}"), "if it is cut off, copy or download it again"))
-        })?;
-        self.row.set(self.row.get() + read);
-        Ok(read)
-    }
-}
-
-fn utf8(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes).map_err(|_| problem("the text is not UTF-8", "save it as UTF-8; in Excel, as \"CSV UTF-8\""))
-}
-
-fn long_row() -> anyhow::Error {
-    let cause = format!("a row or article is longer than {} MiB", MAX_ROW >> 20);
-    problem(cause, "look for an unclosed quote, or split it")
 }
 
 fn damaged<E: fmt::Display>(file: &str, format: &str) -> impl Fn(E) -> anyhow::Error {

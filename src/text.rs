@@ -1,8 +1,25 @@
-//! Text in columns, for the terminal.
+//! Values as text: lists, columns and digests.
 
+use std::collections::HashSet;
+use std::hash::Hash;
 use std::ops::Range;
 
 use unicode_width::UnicodeWidthStr;
+
+/// Each value once, in order of first appearance.
+pub fn distinct<T: Copy + Eq + Hash>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = HashSet::new();
+    values.into_iter().filter(|&value| seen.insert(value)).collect()
+}
+
+/// The values with commas between them.
+pub fn list(values: impl IntoIterator<Item = impl ToString>) -> String {
+    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
 
 /// `text` on one line, without the control characters that a terminal would obey.
 pub fn one_line(text: &str) -> String {
