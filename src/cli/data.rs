@@ -93,7 +93,7 @@ impl Args {
         if let Some(file) = triplets {
             write_lines(file, loaded.iter().flat_map(|source| &source.rows).map(line_of))?;
         }
-        let (tested, most) = (Vec::from_iter(&tested), FEWEST_MEASURED.max(MEASURED / loaded.len()));
+        let most = FEWEST_MEASURED.max(MEASURED / loaded.len());
         let mut lines = vec![HEADER.map(String::from).to_vec()];
         for (source, loaded) in self.sources.iter().zip(&loaded) {
             let checkup = Checkup::of(loaded, &tested, tokenizer.as_ref().map(|tokenizer| (tokenizer, most)))?;
@@ -109,7 +109,7 @@ impl Args {
                 writeln!(stdout(), "{}", json!(Line { counts, checkup }))?;
             } else {
                 let counts = [used, hard, *usable, *held, dropped.total(), checkup.duplicates];
-                let shared = (!tested.is_empty()).then(|| checkup.overlapping.to_string());
+                let shared = tested.names().next().map(|_| checkup.overlapping.to_string());
                 let cells = counts.map(|count| count.to_string()).into_iter().chain([shared.unwrap_or_default()]);
                 let fit = checkup.fit.map(|fit| cells_of(&fit, used)).unwrap_or_default();
                 lines.push(cells.chain(fit).chain([label.clone()]).collect());
@@ -131,12 +131,12 @@ impl Args {
         self.model.as_ref().map(|model| Tokenizer::new(&train::open_model(&recipe(model))?)).transpose()
     }
 
-    fn tested(&self, columns: &Columns) -> Result<Vec<Tested>> {
+    fn tested(&self, columns: &Columns) -> Result<Tested> {
         let own = Vec::from_iter(self.eval.iter().map(|set| Source { columns: columns.clone(), ..set.clone() }));
         let suites = distinct(&self.suite).into_iter().map(|suite| suite.open(&[]));
-        let mut tested = Vec::new();
+        let mut tested = Tested::default();
         for sets in [Sets::open("set", &own)].into_iter().chain(suites) {
-            tested.extend(sets?.tasks.iter().map(Tested::of).collect::<Result<Vec<_>>>()?);
+            tested.add(&sets?)?;
         }
         Ok(tested)
     }

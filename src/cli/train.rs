@@ -23,7 +23,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct Args {
-    /// quickstart, a1 to a5, a5-adaptive, a5-joint, a5-reversed, e5, or a TOML file. The flags below override it in every stage
+    /// quickstart, quickstart-joint, a1 to a5, a5-adaptive, a5-joint, a5-reversed, e5, or a TOML file. The flags below override it in every stage
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<String>,
     /// Run only this stage, on the finished earlier ones in --out
@@ -123,7 +123,7 @@ impl Args {
             self.out.unwrap_or_else(|| Path::new("runs").join(Path::new(name).file_name().unwrap_or("run".as_ref())));
         self.flags.launch().together(&[&out], |machine| {
             let job = Job::prepare(machine, &recipe, only)?;
-            job.findings(&[])?.iter().for_each(|finding| eprintln!("warning: {}", finding.text));
+            job.findings(Default::default())?.iter().for_each(|finding| eprintln!("warning: {}", finding.text));
             job.run(machine, &out, &[], &mut results(machine))?;
             eprintln!("the run is in {}; `kern-train export` makes a model of it for other tools", out.display());
             Ok(())

@@ -12,7 +12,7 @@ use super::{hash, seeded_hash};
 
 #[derive(Default)]
 pub(super) struct Holdout {
-    groups: HashSet<u64>,
+    pub groups: HashSet<u64>,
     /// The hashes of the held groups' passages.
     passages: HashSet<u64>,
     links: Links,

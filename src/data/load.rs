@@ -84,8 +84,9 @@ pub struct Loaded {
     pub fingerprint: String,
     /// The rows that `rows` were drawn from.
     pub usable: usize,
-    /// The rows that make up `held_out`.
+    /// The rows that make up `held_out`, and their articles, or passages where there are no titles.
     pub held: usize,
+    pub held_articles: usize,
     pub dropped: Tally,
     /// Passages that were left out of the lists of drawn rows.
     pub skipped: Tally,
@@ -152,7 +153,8 @@ fn draw(
     barred: &HashSet<u64>,
     seed: u64,
 ) -> Result<(Vec<Drawn>, Loaded)> {
-    let mut loaded = Loaded { label: source.label().to_owned(), ..Loaded::default() };
+    let mut loaded =
+        Loaded { label: source.label().to_owned(), held_articles: holdout.groups.len(), ..Loaded::default() };
     let (mut draw, mut held, mut previous) = (Draw::new(seed, source.samples), Questions::default(), Arc::default());
     examples.skim(|shard, place, mut row| {
         if let Some(flaw) = &row.flaw {

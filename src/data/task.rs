@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::json;
 
 use super::example::{self, Example, Examples};
 use super::files::{self, Purpose, Set};
@@ -32,6 +34,20 @@ pub struct Task {
     pub queries: Vec<Item>,
     pub corpus: Corpus,
     pub judgements: Judgements,
+}
+
+impl Task {
+    /// A hash of `title`, and of its judgements, queries and documents.
+    pub fn fingerprint(&self, title: impl Serialize) -> Result<u64> {
+        let mut key = hash(&json!([title, self.judgements]).to_string());
+        let mut add = |items: &[Item]| {
+            items.iter().for_each(|item| key = hash(&format!("{key} {:?} {}", item.id, item.text)));
+            Ok(())
+        };
+        add(&self.queries)?;
+        self.corpus.blocks(1024, add)?;
+        Ok(key)
+    }
 }
 
 /// Passages with distinct ids. A `Vec<Item>` converts into one.

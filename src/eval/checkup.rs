@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::scores::SetName;
 use super::search::BLOCK;
-use crate::data::{Loaded, Task, hash, link_of_id};
+use super::suites::Sets;
+use crate::data::{Loaded, hash, link_of_id};
 use crate::model::{Role, Tokenizer};
 
 /// Findings start at these shares of the rows, and at this many tokens for a word.
@@ -74,53 +75,68 @@ pub enum Topic {
     Overlap(String),
 }
 
-/// What the rows are compared with: hashes of a set's questions and their ids, and of the passages that answer them.
+/// The evaluation sets that rows are compared with.
+#[derive(Clone, Default)]
 pub struct Tested {
-    pub name: SetName,
+    sets: Vec<(SetName, Hashes)>,
+    /// Of all of them. Most rows share nothing, and so need not meet each of a suite's many sets.
+    all: Hashes,
+}
+
+/// Of questions and their ids, and of the passages that answer them.
+#[derive(Clone, Default)]
+struct Hashes {
     questions: HashSet<u64>,
     passages: HashSet<u64>,
 }
 
+impl Hashes {
+    /// Whether it has a row's question, by text or by link, and whether it has its positive.
+    fn has(&self, &[query, link, positive]: &[u64; 3]) -> [bool; 2] {
+        [self.questions.contains(&query) || self.questions.contains(&link), self.passages.contains(&positive)]
+    }
+}
+
 impl Tested {
-    pub fn of(task: &Task) -> Result<Self> {
-        let grades = task.judgements.values().flatten();
-        let relevant: HashSet<&String> = grades.filter(|(_, grade)| **grade > 0).map(|(id, _)| id).collect();
-        let mut passages = HashSet::new();
-        task.corpus.blocks(BLOCK, |items| {
-            passages.extend(items.iter().filter(|item| relevant.contains(&item.id)).map(|item| hash(&item.text)));
-            Ok(())
-        })?;
-        let questions = task.queries.iter().flat_map(|query| [Some(hash(&query.text)), link_of_id(&query.id)]);
-        Ok(Self { name: SetName::of(task), questions: questions.flatten().collect(), passages })
+    pub fn add(&mut self, sets: &Sets) -> Result<()> {
+        for task in &sets.tasks {
+            let grades = task.judgements.values().flatten();
+            let relevant: HashSet<&String> = grades.filter(|(_, grade)| **grade > 0).map(|(id, _)| id).collect();
+            let questions = task.queries.iter().flat_map(|query| [Some(hash(&query.text)), link_of_id(&query.id)]);
+            let (questions, mut passages) = (HashSet::from_iter(questions.flatten()), HashSet::new());
+            task.corpus.blocks(BLOCK, |items| {
+                passages.extend(items.iter().filter(|item| relevant.contains(&item.id)).map(|item| hash(&item.text)));
+                Ok(())
+            })?;
+            self.all.questions.extend(&questions);
+            self.all.passages.extend(&passages);
+            self.sets.push((SetName::of(task), Hashes { questions, passages }));
+        }
+        Ok(())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &SetName> {
+        self.sets.iter().map(|(name, _)| name)
     }
 }
 
 impl Checkup {
     /// `measure` is a tokenizer, and the most distinct passages to give it. All else is counted on every row.
-    pub fn of(source: &Loaded, sets: &[&Tested], measure: Option<(&Tokenizer, usize)>) -> Result<Self> {
+    pub fn of(source: &Loaded, tested: &Tested, measure: Option<(&Tokenizer, usize)>) -> Result<Self> {
         let hashes: Vec<[u64; 2]> =
             source.rows.par_iter().map(|row| [hash(&row.query), hash(&row.positive.text)]).collect();
-        // Most rows share nothing, and need not meet each of a suite's many sets.
-        let questions: HashSet<&u64> = sets.iter().flat_map(|set| &set.questions).collect();
-        let passages: HashSet<&u64> = sets.iter().flat_map(|set| &set.passages).collect();
-        let keys = hashes
-            .iter()
-            .zip(&source.details)
-            .map(|(&[query, positive], row)| ([query, row.link.unwrap_or(query)], positive));
-        let shared =
-            Vec::from_iter(keys.filter(|(asks, positive)| {
-                asks.iter().any(|key| questions.contains(key)) || passages.contains(positive)
-            }));
-        let overlap = |set: &&Tested| Overlap {
-            set: set.name.to_string(),
-            questions: shared.iter().filter(|(asks, _)| asks.iter().any(|key| set.questions.contains(key))).count(),
-            passages: shared.iter().filter(|(_, positive)| set.passages.contains(positive)).count(),
-        };
+        let rows = hashes.iter().zip(&source.details);
+        let rows = rows.map(|(&[query, positive], row)| [query, row.link.unwrap_or(query), positive]);
+        let shared = Vec::from_iter(rows.filter(|row| tested.all.has(row).contains(&true)));
+        let overlaps = tested.sets.iter().map(|(name, set)| {
+            let [questions, passages] = [0, 1].map(|part| shared.iter().filter(|row| set.has(row)[part]).count());
+            Overlap { set: name.to_string(), questions, passages }
+        });
         Ok(Self {
             rows: hashes.len(),
             duplicates: hashes.len() - hashes.iter().collect::<HashSet<_>>().len(),
             overlapping: shared.len(),
-            overlaps: sets.iter().map(overlap).filter(|overlap| overlap.questions + overlap.passages > 0).collect(),
+            overlaps: overlaps.filter(|overlap| overlap.questions + overlap.passages > 0).collect(),
             fit: measure.map(|(tokenizer, most)| Fit::of(source, &hashes, tokenizer, most)).transpose()?,
         })
     }

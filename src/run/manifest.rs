@@ -7,12 +7,13 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::data;
+use crate::data::{self, Loaded};
 use crate::error::problem;
 use crate::model::{Base, Reading, read_json};
 use crate::recipe::Stage;
 
 pub const FORMAT: u64 = 1;
+const HELD_OUT: &str = "fingerprint of held-out rows";
 
 #[derive(Clone, PartialEq, Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -41,9 +42,25 @@ pub struct Drawn {
     pub label: String,
     pub rows: usize,
     pub fingerprint: String,
+    /// The fingerprint of the held-out rows, if they steer the stage. Older runs have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_out: Option<String>,
 }
 
 impl StageRecord {
+    pub fn new(settings: &Stage, sources: &[Loaded]) -> Result<Self> {
+        let drawn = |source: &Loaded| {
+            let steering = source.held_out.as_ref().filter(|_| settings.is_steered());
+            Ok(Drawn {
+                label: source.label.clone(),
+                rows: source.rows.len(),
+                fingerprint: source.fingerprint.clone(),
+                held_out: steering.map(|task| task.fingerprint(())).transpose()?.map(|hash| format!("{hash:016x}")),
+            })
+        };
+        Ok(Self { settings: settings.clone(), drawn: sources.iter().map(drawn).collect::<Result<_>>()? })
+    }
+
     pub fn steps(&self) -> usize {
         self.settings.steps_for(self.drawn.iter().map(|drawn| drawn.rows).sum())
     }
@@ -71,7 +88,8 @@ impl Manifest {
         let show = |of: &BTreeMap<String, Value>, key| {
             of.get(key).filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string)
         };
-        let changed = keys.into_iter().filter(|&key| show(&old, key) != show(&new, key));
+        let is_known = |key: &String| !key.ends_with(HELD_OUT) || old.contains_key(key) && new.contains_key(key);
+        let changed = keys.into_iter().filter(|&key| is_known(key) && show(&old, key) != show(&new, key));
         changed.map(|key| format!("{key} was {} and is now {}", show(&old, key), show(&new, key))).collect()
     }
 
@@ -99,6 +117,10 @@ impl Manifest {
                 .map(|drawn| format!("{} with fingerprint {}", drawn.rows, brief(&drawn.fingerprint)));
             add(&format!("stage {n}'s "), json!(stage.settings));
             add(&format!("stage {n}'s "), json!({ "rows of data": rows.collect::<Vec<_>>() }));
+            if let Some(held_out) = stage.drawn.iter().map(|drawn| drawn.held_out.as_ref()).collect::<Option<Vec<_>>>()
+            {
+                add(&format!("stage {n}'s "), json!({ HELD_OUT: held_out }));
+            }
             if stage.settings.goes_by_language() {
                 let languages = Vec::from_iter(stage.drawn.iter().map(|drawn| &drawn.label));
                 add(&format!("stage {n}'s "), json!({ "list of languages": languages }));

@@ -93,10 +93,9 @@ impl<'a> Study<'a> {
             Ok((sets, keys))
         };
         let groups: Vec<(Sets, _)> = suites.chain(own.into_iter().map(Ok)).map(keyed).collect::<Result<_>>()?;
-        let tested = groups.iter().flat_map(|(sets, _)| &sets.tasks).map(Tested::of).collect::<Result<Vec<_>>>()?;
-        let trained = trials.iter().zip(&jobs).filter_map(|(trial, job)| Some((trial, job.as_ref()?)));
-        let leaks =
-            trained.filter_map(|(trial, job)| check_up(trial, job, &tested).transpose()).collect::<Result<_>>()?;
+        let mut tested = Tested::default();
+        groups.iter().try_for_each(|(sets, _)| tested.add(sets))?;
+        let leaks = check_up(&trials, &jobs, &tested)?;
         Ok((Self { experiment, machine, folder, trials, models, groups, leaks }, jobs))
     }
 
@@ -120,8 +119,7 @@ impl<'a> Study<'a> {
                 (_, Some(recipe)) if path.exists() => {
                     Job::prepare(self.machine, recipe, None).and_then(|job| job.claim(&path)).map(drop)
                 }
-                // Each seed holds out other articles, which may have too few passages.
-                (_, Some(recipe)) if recipe.stages.iter().any(|stage| stage.needs_validation().is_some()) => {
+                (_, Some(recipe)) if jobs[trial.row].as_ref().is_some_and(Job::may_refuse_another_seed) => {
                     Job::prepare(self.machine, recipe, None).map(drop)
                 }
                 _ => Ok(()),
@@ -207,12 +205,23 @@ impl<'a> Study<'a> {
     }
 }
 
-/// Warns of each finding. Returns a sentence for the report if the job's rows share anything with the `tested` sets.
-fn check_up(trial: &Trial, job: &Job, tested: &[Tested]) -> Result<Option<String>> {
-    let findings = job.findings(tested)?;
-    findings.iter().for_each(|finding| eprintln!("warning: {}: {}", trial.place(), finding.text));
-    let is_shared = |set: &String| findings.iter().any(|it| matches!(&it.topic, Topic::Overlap(with) if with == set));
-    let sets = list(tested.iter().map(|set| set.name.to_string()).filter(is_shared));
-    let shared = "questions, translated questions or passages";
-    Ok((!sets.is_empty()).then(|| format!(" Row {} trains on {shared} of {sets}, which may flatter it.", trial.name)))
+/// Warns of each finding once, with the rows that have it. Returns a sentence for the report on each row that trains on
+/// anything of the `tested` sets.
+fn check_up(trials: &[Trial], jobs: &[Option<Job>], tested: &Tested) -> Result<Vec<String>> {
+    let (mut found, mut leaks) = (Vec::new(), Vec::new());
+    for (name, job) in trials.iter().zip(jobs).filter_map(|(trial, job)| Some((&trial.name, job.as_ref()?))) {
+        let findings = job.findings(tested.clone())?;
+        let is_shared = |set: &String| findings.iter().any(|it| it.topic == Topic::Overlap(set.clone()));
+        let sets = list(tested.names().map(ToString::to_string).filter(is_shared));
+        let shared = "questions, translated questions or passages";
+        leaks.extend(
+            (!sets.is_empty()).then(|| format!(" Row {name} trains on {shared} of {sets}, which may flatter it.")),
+        );
+        found.extend(findings.into_iter().map(|finding| (finding.text, name)));
+    }
+    for text in distinct(found.iter().map(|(text, _)| text)) {
+        let rows = Vec::from_iter(found.iter().filter(|(other, _)| other == text).map(|(_, row)| row));
+        eprintln!("warning: {} {}: {text}", if rows.len() > 1 { "rows" } else { "row" }, list(&rows));
+    }
+    Ok(leaks)
 }

@@ -61,12 +61,5 @@ pub(super) fn model_key(model: Option<&Pretrained>) -> Result<u64> {
 
 /// A hash of a set's name, judgements, queries and documents.
 pub(super) fn set_key(task: &Task) -> Result<u64> {
-    let mut key = data::hash(&json!([SetName::of(task), task.judgements]).to_string());
-    let mut add = |items: &[data::Item]| {
-        items.iter().for_each(|item| key = data::hash(&format!("{key} {:?} {}", item.id, item.text)));
-        Ok(())
-    };
-    add(&task.queries)?;
-    task.corpus.blocks(1024, add)?;
-    Ok(key)
+    task.fingerprint(SetName::of(task))
 }

@@ -108,7 +108,12 @@ mod tests {
     #[test]
     fn a_stage_is_described_with_what_sets_it_apart_from_one_on_the_same_rows() {
         let settings = Stage { sampling: Sampling::Adaptive, keep_best: true, ..Stage::default() };
-        let drawn = ["en", "hi", "ta"].map(|label| Drawn { label: label.into(), rows: 1000, fingerprint: "".into() });
+        let drawn = ["en", "hi", "ta"].map(|label| Drawn {
+            label: label.into(),
+            rows: 1000,
+            fingerprint: "".into(),
+            held_out: None,
+        });
         let words = describe(&StageRecord { settings, drawn: drawn.into() });
         assert_eq!(words, "en 1K + Indic 2K, adaptive sampling, best checkpoint");
     }

@@ -11,13 +11,13 @@ const FEWEST: usize = 16;
 
 impl Job {
     /// The worst finding on each topic for each language, which its text begins with.
-    /// The rows are compared with the recipe's own sets, and with `others`.
-    pub fn findings(&self, others: &[Tested]) -> Result<Vec<Finding>> {
-        let own = self.sets.tasks.iter().map(Tested::of).collect::<Result<Vec<_>>>()?;
-        let (sets, mut worst) = (Vec::from_iter(own.iter().chain(others)), Vec::<(&str, Finding)>::new());
+    /// The rows are compared with the recipe's own sets, besides those already `tested`.
+    pub fn findings(&self, mut tested: Tested) -> Result<Vec<Finding>> {
+        tested.add(&self.sets)?;
+        let mut worst = Vec::<(&str, Finding)>::new();
         let sources = Vec::from_iter(self.data[self.stages.clone()].iter().flatten());
         for source in &sources {
-            let checkup = Checkup::of(source, &sets, Some((&self.tokenizer, FEWEST.max(SAMPLE / sources.len()))))?;
+            let checkup = Checkup::of(source, &tested, Some((&self.tokenizer, FEWEST.max(SAMPLE / sources.len()))))?;
             for finding in checkup.findings() {
                 match worst.iter_mut().find(|(label, known)| *label == source.label && known.topic == finding.topic) {
                     Some((_, known)) if known.size < finding.size => *known = finding,

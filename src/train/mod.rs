@@ -28,7 +28,7 @@ use crate::error::problem;
 use crate::eval::Sets;
 use crate::model::{Config, DEFAULT_MAX_TOKENS, Encoder, Pretrained, Tokenizer};
 use crate::recipe::{Recipe, Stage};
-use crate::run::{self, Drawn, FORMAT, Manifest, Run, Shared, StageRecord, Writer};
+use crate::run::{self, FORMAT, Manifest, Run, Shared, StageRecord, Writer};
 pub use batch::Batch;
 pub use plan::Plan;
 pub use step::{Outcome, Trainer, rate};
@@ -119,15 +119,7 @@ impl Job {
         }
         model.base.fingerprint = Some(model.weights()?.fingerprint());
 
-        let drawn = |source: &Loaded| Drawn {
-            label: source.label.clone(),
-            rows: source.rows.len(),
-            fingerprint: source.fingerprint.clone(),
-        };
-        let record = |(index, stage): (usize, &Stage)| StageRecord {
-            settings: stage.clone(),
-            drawn: data.get(index).into_iter().flatten().map(drawn).collect(),
-        };
+        let record = |(index, stage)| StageRecord::new(stage, data.get(index).map_or(&[], Vec::as_slice));
         let parent = Run::find(recipe.model.as_ref())?;
         let manifest = Manifest {
             format: FORMAT,
@@ -138,9 +130,14 @@ impl Job {
             reading: model.reading.clone(),
             seed: recipe.seed,
             holdout: recipe.holdout,
-            stages: recipe.stages.iter().enumerate().map(record).collect(),
+            stages: recipe.stages.iter().enumerate().map(record).collect::<Result<_>>()?,
         };
         Ok(Self { parent, model, tokenizer, manifest, stages, data, sets })
+    }
+
+    /// Whether `prepare` could fail for the same recipe with another seed.
+    pub fn may_refuse_another_seed(&self) -> bool {
+        self.manifest.stages.iter().zip(&self.data).any(|(stage, data)| Validation::check_varies(&stage.settings, data))
     }
 
     /// Starts the run in `out` or takes it up, without training. A folder with other settings is refused.

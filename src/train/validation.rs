@@ -20,6 +20,8 @@ const SHARE: f64 = 0.08;
 const PASSAGES: [usize; 4] = [128, 64, 32, 16];
 const ENOUGH: usize = 4;
 const MOST: usize = 20;
+/// Each article has a passage, so this many have the two that validation needs, even if some are copies.
+const FEW_ARTICLES: usize = 4;
 
 pub type Scores<'a> = BTreeMap<&'a str, Score>;
 
@@ -80,6 +82,13 @@ impl<'a> Validation<'a> {
         };
         let cause = format!("stage {name} uses {need}, and {cause} held-out passages");
         Err(problem(cause, "raise --holdout, or give it more data"))
+    }
+
+    /// Whether `check` could go otherwise with another seed. That holds out as many articles, but other ones, so it
+    /// leaves other numbers of held-out passages and of steps.
+    pub fn check_varies(stage: &Stage, sources: &[Loaded]) -> bool {
+        let is_close = stage.validate_every.is_some() || sources.iter().any(|it| it.held_articles < FEW_ARTICLES);
+        stage.needs_validation().is_some() && is_close
     }
 
     /// The stage's steps, in runs that each end with a validation if there is any.

@@ -83,6 +83,17 @@ fn no_overlap_hides_another_and_the_report_names_each() {
 }
 
 #[test]
+fn a_finding_that_rows_of_a_study_share_is_given_once() {
+    let world = world();
+    world.write("recipe.toml", "model = 'model'\nsteps = 1\ndata = 'hi=rows.json'");
+    let rows = "row = [{ name = 'a', recipe = 'recipe.toml' }, { name = 'b', recipe = 'recipe.toml' }]";
+    world.write("study.toml", &format!("data = ['en.jsonl']\n{rows}"));
+    let (_, stderr) = world.succeeds("experiment study.toml --device cpu --out study");
+    let found = Vec::from_iter(stderr.lines().filter(|line| line.contains("repeat")));
+    assert_eq!(found, ["warning: rows a, b: hi: 1 of the 5 rows repeat an earlier one"]);
+}
+
+#[test]
 fn a_few_rows_with_answers_do_not_speak_for_the_rest() {
     let world = world();
     let row = |answer| json!({"question": answer, "context": "a b c d e f", "answers": [answer]});

@@ -129,3 +129,13 @@ fn a_later_seed_that_holds_out_too_little_is_refused_before_any_training() {
     let stderr = world.fails("experiment study.toml --out study", "no language has 2 held-out passages");
     assert!(stderr.contains(&format!("row a.seed-{bad}")) && !stderr.contains("stage 1 of 1"), "{stderr}");
 }
+
+#[test]
+fn a_later_seed_that_is_sure_to_hold_out_enough_reads_its_rows_once() {
+    let world = world();
+    world.write("rows.jsonl", &format!("{}\n{{\"query\": \"\"}}", world.read("en.jsonl")));
+    world.write("best.toml", "model = 'model'\ndata = 'rows.jsonl'\nholdout = 0.5\nkeep_best = true\nmax_tokens = 12");
+    world.write("study.toml", "seeds = 2\ndata = ['hi.jsonl']\nrow = [{ name = 'a', recipe = 'best.toml' }]");
+    let (_, stderr) = world.succeeds("experiment study.toml --out study");
+    assert_eq!(stderr.matches("rows dropped").count(), 2, "{stderr}");
+}

@@ -154,3 +154,29 @@ fn a_file_that_is_listed_twice_is_validated_on_as_if_once() {
     world.succeeds(&format!("{train} --data en=rows.json --out twice"));
     assert_eq!(validations(&world, "twice", "train"), validations(&world, "once", "train"));
 }
+
+#[test]
+fn held_out_rows_that_steer_a_stage_may_not_change_unless_its_run_is_from_before_they_were_recorded() {
+    let world = World::with_model("mistral");
+    let train = |flags| format!("--device cpu --model model --max-tokens 12 --holdout 0.25 --steps 2 {flags}");
+    let (plain, best) =
+        (train("--data en=rows.json --out plain"), train("--data en=rows.json --set keep_best=true --out best"));
+    let mut rows =
+        Vec::from_iter((0..8).map(|n| json!({ "query": format!("{n} bees"), "positive": format!("{n} hives") })));
+    world.write("rows.json", &json!(rows).to_string());
+    [&plain, &best].iter().for_each(|line| drop(world.succeeds(line)));
+    world.write("moved.json", &world.read("rows.json"));
+    world.succeeds(&best.replace("rows.json", "moved.json"));
+
+    world.succeeds("data rows.json --holdout 0.25 --triplets trained.jsonl");
+    let held = (0..8).find(|n| !world.read("trained.jsonl").contains(&format!("{n} bees"))).unwrap();
+    rows[held]["query"] = json!("another question");
+    world.write("rows.json", &json!(rows).to_string());
+    world.succeeds(&plain);
+    world.fails(&best, "stage 1's fingerprint of held-out rows was");
+
+    let mut older = world.read_json("best/run.json");
+    older["stages"][0]["drawn"][0].as_object_mut().unwrap().remove("held_out").unwrap();
+    world.write("best/run.json", &older.to_string());
+    assert!(world.succeeds(&best).1.contains("already finished"));
+}
