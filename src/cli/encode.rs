@@ -19,7 +19,7 @@ const BLOCK: usize = 16_384;
 /// Writes a unit f32 vector for each text, in order
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  kern-train encode run passages.txt --out passages.npy\n  kern-train encode run questions.csv --out questions.npy --prompt query"
+    after_help = "Examples:\n  kern-train encode run passages.txt --out passages.npy\n  kern-train encode run questions.csv --out questions.npy --prompt query --columns text=question"
 )]
 pub struct Args {
     /// A hub name, a model folder or a run folder
