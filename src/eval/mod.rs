@@ -13,7 +13,7 @@ pub mod trec;
 pub use bm25::Bm25;
 pub use checkup::{Checkup, Finding, Fit, Tested, Topic};
 pub use dense::Stored;
-pub use metrics::{Hit, Judgements, Metric, Metrics, Rankings};
+pub use metrics::{Hit, Metric, Metrics, Rankings};
 #[cfg(test)]
 pub(crate) use scores::tests as testing;
 pub use scores::{Mean, Scores, SetName, SuiteScores};

@@ -32,7 +32,7 @@ pub use encoder::Encoder;
 pub use json::read_json;
 pub use lora::Trainable;
 pub use network::{GIB, Needs, Network};
-pub use precision::{Int8, Precision};
+pub use precision::Precision;
 pub use pretrained::{Base, Pretrained};
 pub use projection::Projection;
 pub use reading::{DEFAULT_MAX_TOKENS, Overrides, Pooling, Reading, Role};

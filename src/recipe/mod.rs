@@ -18,7 +18,7 @@ use crate::data::Source;
 use crate::error::problem;
 use crate::model::Overrides;
 use file::{beside, line_of, syntax_error, text_of};
-pub use mining::{Mine, Mining, Ranks};
+pub use mining::{Mining, Ranks};
 pub use sampling::Sampling;
 pub use stage::Stage;
 use stage::{checked, sources, unknown_key};

@@ -31,7 +31,7 @@ use crate::recipe::{Recipe, Stage};
 use crate::run::{self, FORMAT, Manifest, Run, Shared, StageRecord, Writer};
 pub use batch::Batch;
 pub use plan::Plan;
-pub use step::{Outcome, Trainer, rate};
+pub use step::{Trainer, rate};
 use validation::Validation;
 
 /// Among so few passages, even a random ranking has the answer in its top ten.

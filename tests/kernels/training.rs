@@ -1,7 +1,7 @@
 //! The loss and the optimiser, against their twins and against the formulas in f64.
 
 use half::bf16;
-use kern_train::backend::{Choice, Device, Loss, Parameters, Update};
+use kern_train::backend::{Device, Loss, Parameters, Update};
 use libtest_mimic::Trial;
 use rand::RngExt;
 
