@@ -2,7 +2,7 @@
 
 use half::bf16;
 use kern_train::backend::{
-    Activation, ActivationGradient, Choice, Device, Direction, Epilogue, IntegerTerm, Norm, Product, Quantised,
+    Activation, ActivationGradient, Device, Direction, Epilogue, IntegerTerm, Norm, Product, Quantised,
 };
 use libtest_mimic::Trial;
 

@@ -2,7 +2,7 @@
 
 use half::bf16;
 use kern_train::backend::{
-    Activation, Attention, Choice, Device, Direction, Epilogue, IntegerTerm, Matrix, Product, Quantised, Term, spans,
+    Activation, Attention, Device, Direction, Epilogue, IntegerTerm, Matrix, Product, Quantised, Term, spans,
 };
 use libtest_mimic::Trial;
 
