@@ -72,7 +72,7 @@ pub fn ranks_with_unlike_inputs_are_refused() {
         }
     };
     refused("recipe", &|rank, machine| train(&world, &machine, &format!("seed={rank}"), 0, "run").map(drop));
-    refused("model", &|rank, machine| search(&[&world, &other][rank], &machine, &["tea"], 3).map(drop));
+    refused("model", &|rank, machine| search([&world, &other][rank], &machine, &["tea"], 3).map(drop));
     refused("queries", &|rank, machine| search(&world, &machine, &[["tea", "sea"][rank]], 3).map(drop));
     refused("queries or corpus", &|rank, machine| search(&world, &machine, &["tea"], 3 + rank).map(drop));
     assert!(!world.path("run").exists());
