@@ -27,7 +27,7 @@ use std::sync::mpsc;
 use anyhow::Result;
 
 pub use adapter::{Adapter, PEFT_PREFIX, Pair};
-pub use config::Config;
+pub use config::{Block, Config};
 pub use encoder::Encoder;
 pub use json::read_json;
 pub use lora::Trainable;
