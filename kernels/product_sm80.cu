@@ -3,6 +3,7 @@
 //
 // Wide    128x256x32 tiles, eight warps of 64x64, four stages (96 KiB shared).
 // Narrow  64x64x64 tiles, four warps of 16x64, four stages (64 KiB shared).
+// Outer   Narrow tiles of an adapter's gradient, with up to 16 blocks sharing the tokens of each.
 // The sum is staged where the stages were, and all warps finish it.
 #include "product.cuh"
 

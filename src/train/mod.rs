@@ -31,6 +31,7 @@ use crate::recipe::{Recipe, Stage};
 use crate::run::{self, FORMAT, Manifest, Run, Shared, StageRecord, Writer};
 pub use batch::Batch;
 pub use plan::Plan;
+pub use precision::cosine;
 pub use step::{Trainer, rate};
 use validation::Validation;
 

@@ -36,7 +36,7 @@ pub fn checked(
 }
 
 /// Two gradients that are both zero agree.
-fn cosine(a: &[f32], b: &[f32]) -> f64 {
+pub fn cosine(a: &[f32], b: &[f32]) -> f64 {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
     if a == b { 1.0 } else { dot(a, b) / ((dot(a, a) * dot(b, b)).sqrt() + f64::MIN_POSITIVE) }
 }

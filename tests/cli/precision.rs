@@ -1,8 +1,15 @@
 //! `--precision`, as users meet it. The kernel and parity tests have its arithmetic.
 
-use kern_train::data::npy;
+use std::process::Command;
 
-use crate::world::{TRAIN, World, distance};
+use kern_train::backend::{Choice, Machine};
+use kern_train::data::npy;
+use kern_train::model::tensors::Tensors;
+use kern_train::model::{Adapter, PEFT_PREFIX, Precision, Pretrained};
+use kern_train::recipe::Stage;
+use kern_train::train::{Batch, Trainer, cosine};
+
+use crate::world::{TRAIN, World, distance, fixture};
 
 #[test]
 fn an_eight_bit_stage_checks_its_gradient_first_and_stops_if_that_is_far_off() {
@@ -79,4 +86,32 @@ fn only_int8_changes_vectors_and_only_a_little() {
     assert_eq!(world.vectors("model --precision int8-backward"), exact);
     let gap = distance(&world.vectors("model --precision int8"), &exact);
     assert!(gap > 0.0 && gap < 0.05, "{gap}");
+}
+
+/// Only a deep model shows what the residual stream's carry is for: without it, bf16 falls below 0.996.
+#[test]
+#[ignore = "needs KERN_TEST_DATA, KERN_TEST_PYTHON and huggingface.co"]
+fn a_real_models_gradient_stays_close_to_f32() {
+    let (world, name) = (World::new(), "HuggingFaceTB/SmolLM2-135M");
+    let squad = std::env::var("KERN_TEST_DATA").unwrap() + "/xquad/xquad.en.json.gz";
+    let mut python = Command::new(std::env::var_os("KERN_TEST_PYTHON").unwrap());
+    let output =
+        python.arg(fixture("../real_gradient.py")).args([name, &squad]).arg(world.folder.path()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+
+    let mut model = Pretrained::open(world.path("adapter").to_str().unwrap(), None).unwrap();
+    let (start, reference) =
+        (std::mem::take(&mut model.adapter), Tensors::open(&world.path("gradient.safetensors")).unwrap());
+    let expected = Adapter::read(&reference, &model.config, PEFT_PREFIX, start.rank, start.alpha).unwrap().values();
+    let texts = serde_json::from_value(world.read_json("ids.json")).unwrap();
+    let batch = Batch { texts, targets: (0..8).collect(), log_counts: vec![0.0; 16], excluded: vec![0; 8] };
+    let machine = Machine::alone(Choice::Auto.open().unwrap(), None);
+    model.reading.max_tokens = 48;
+    for (precision, least) in [(Precision::Bf16, 0.998), (Precision::Int8Backward, 0.998), (Precision::Int8, 0.98)] {
+        let trainer =
+            Trainer::new(&machine, &model, &Stage { batch: 8, precision, ..Stage::default() }, &start).unwrap();
+        let cosine = cosine(&trainer.gradient(&batch).unwrap().1.values(), &expected);
+        println!("{precision}: {cosine:.4}");
+        assert!(cosine >= least, "{precision}: {cosine}");
+    }
 }

@@ -16,7 +16,7 @@ use kern_train::data::Triplet;
 use kern_train::model::{Adapter, Encoder, Network, PEFT_PREFIX, Precision, Role};
 use kern_train::progress::Progress;
 use kern_train::recipe::Stage;
-use kern_train::train::{Trainer, rate};
+use kern_train::train::{Trainer, cosine, rate};
 
 const DECODERS: [&str; 5] = ["cohere2", "llama", "mistral", "qwen2", "qwen3"];
 
@@ -54,11 +54,10 @@ fn eight_bits_keep_the_gradient_in_any_memory(mut fixture: Fixture) {
     let (start, prefix) = (fixture.adapter("adapter"), format!("gradient.{PEFT_PREFIX}"));
     let config = &fixture.model.config;
     let expected = Adapter::read(&fixture.reference, config, &prefix, start.rank, start.alpha).unwrap().values();
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     for (precision, least) in [(Precision::Int8Backward, 0.998), (Precision::Int8, 0.98)] {
         fixture.precision = precision;
         let actual = over_batches(&fixture, &fixture.trainer(&start, usize::MAX)).1.values();
-        let cosine = dot(&actual, &expected) / (dot(&actual, &actual) * dot(&expected, &expected)).sqrt();
+        let cosine = cosine(&actual, &expected);
         assert!(cosine >= least, "{precision}: {cosine}");
     }
     fixture.model.reading.max_tokens = 12;
@@ -132,7 +131,8 @@ fn p13_any_number_of_ranks_gives_the_loss_and_gradient_of_one(mut fixture: Fixtu
         let rank = |rank: usize, machine: Machine| {
             let machine = Machine { memory: rank.is_multiple_of(2).then_some(needs.fixed + needs.least), ..machine };
             let trainer = Trainer::new(&machine, &fixture.model, &stage, &adapter).unwrap();
-            let found = trainer.gradient(batch).unwrap();
+            // The second time, the memory is no longer blank.
+            let [_, found] = [(); 2].map(|()| trainer.gradient(batch).unwrap());
             (1..=2).for_each(|step| drop(trainer.step(batch, step, 1e-2).unwrap()));
             (machine.team.share(&batch.texts, Vec::len).len(), found, trainer.state().unwrap())
         };

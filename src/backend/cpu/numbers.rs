@@ -228,7 +228,7 @@ fn quintic(x: f32, c: [f32; 6]) -> f32 {
     square.mul_add(square.mul_add(x.mul_add(c[5], c[4]), x.mul_add(c[3], c[2])), x.mul_add(c[1], c[0]))
 }
 
-/// `e^x` to within two units in the last place from -87 on; zero below -88, and finite above 88.
+/// `e^x` to within three units in the last place from -87 on; zero below -88, and finite above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // Adding this rounds to an integer, and leaves in the low bits the exponent field of two to its power.
@@ -274,10 +274,10 @@ pub fn to_unit_length(vector: &mut [f32]) -> f32 {
 /// The softmax of `logits · by`, but for its division: leaves the numerators, and returns the factor that completes
 /// them and the log of the true denominator.
 pub fn exponentiate(logits: &mut [f32], by: f32) -> (f32, f32) {
-    let peak = by * reduce([&*logits; 2], f32::NEG_INFINITY, |logit, _| logit, |a, b| if a > b { a } else { b });
-    map(logits, move |logit| exp(logit.mul_add(by, -peak)));
+    let peak = reduce([&*logits; 2], f32::NEG_INFINITY, |logit, _| logit, |a, b| if a > b { a } else { b });
+    map(logits, move |logit| exp((logit - peak) * by));
     let total = sum(logits);
-    (total.recip(), peak + total.ln())
+    (total.recip(), peak * by + total.ln())
 }
 
 /// Replaces logits by their softmax, and returns the log of its denominator.
@@ -311,6 +311,14 @@ mod tests {
             assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2.4e-7, "{x}");
         }
         assert!(exp(f32::NEG_INFINITY) == 0.0 && exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn the_largest_of_huge_logits_has_a_numerator_of_one() {
+        for peak in (0..100).map(|n| 3e10 + n as f32 * 3e8) {
+            let mut logits = [peak, 0.0];
+            assert_eq!((exponentiate(&mut logits, 0.088_388_35).0, logits), (1.0, [1.0, 0.0]));
+        }
     }
 
     #[test]

@@ -130,8 +130,9 @@ fn norm_grid(x: &Matrix<bf16>) -> [usize; 3] {
     [x.rows().div_ceil(NORM_ROWS), 1, 1]
 }
 
+/// Columns come first: documents can be more than the 65,535 blocks that a later axis has.
 fn exact_grid((rows, cols): (usize, usize)) -> [usize; 3] {
-    [rows.div_ceil(EXACT_SIDE), cols.div_ceil(EXACT_SIDE), 1]
+    [cols.div_ceil(EXACT_SIDE), rows.div_ceil(EXACT_SIDE), 1]
 }
 
 impl Backend for Cuda {
