@@ -144,7 +144,8 @@ pub fn backward(
             for (query, (d_weights, weights)) in d_scores.chunks_mut(width).zip(weights.chunks_mut(width)).enumerate() {
                 let log_sum = attention.log_sums.get(head, tokens.start + query);
                 let delta = dot(out.line(query), d_out.line(query));
-                map(weights, move |score| exp(score.mul_add(scale, -log_sum)));
+                // Not fused: `log_sum` holds the peak's rounded product, and the two must cancel.
+                map(weights, move |score| exp(score * scale - log_sum));
                 update(d_weights, weights, move |d_weight, weight| weight * (d_weight - delta) * scale);
             }
             let rounded = [weights, d_scores].map(|values| converted(&values, bf16::round));
