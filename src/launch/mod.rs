@@ -78,7 +78,7 @@ impl Launch {
                 let id = nccl.new_id()?;
                 watch.with(|watched| watched.roll.give_id(id));
             }
-            let wire = Arc::new(nccl.join(card, &watch.until(|watched| watched.roll.id()), rank, size)?);
+            let wire = Arc::new(nccl.join(card, &watch.id(), rank, size)?);
             watch.with(|watched| watched.wire = Some(wire.clone()));
             let machine = self.open(place, Team::new(rank, size, wire.clone()))?;
             machine.team.agree("their release", || Ok(data::hash(env!("CARGO_PKG_VERSION"))))?;

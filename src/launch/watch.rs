@@ -57,11 +57,11 @@ impl Watch {
         work(self.lock().as_mut().expect("the launch has not ended"))
     }
 
-    /// Waits for `found` to find something.
-    pub fn until<T>(&self, found: impl Fn(&mut Watched) -> Option<T>) -> T {
+    /// Waits for NCCL's id from rank 0.
+    pub fn id(&self) -> Vec<u8> {
         loop {
-            match self.with(&found) {
-                Some(it) => return it,
+            match self.with(|watched| watched.roll.id()) {
+                Some(id) => return id,
                 None => sleep(INTERVAL / 8),
             }
         }

@@ -86,9 +86,7 @@ impl Nccl {
         let mut code = 0;
         // SAFETY: the call writes one integer.
         self.check(unsafe { (self.get_version)(&mut code) })?;
-        // Before 2.9, the minor version had one digit.
-        let major = if code < 10_000 { 1000 } else { 10_000 };
-        Ok(format!("{}.{}.{}", code / major, code % major / 100, code % 100))
+        Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
     }
 
     /// What the other ranks need to find this one.
