@@ -1,4 +1,4 @@
-//! `Lanes` on AVX-512 BF16.
+//! `Lanes` on AVX-512: its BF16 instructions or, for `BYTES`, its VNNI ones.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -9,14 +9,12 @@ use super::pairs::{Lanes, Pair};
 
 /// Exists only on a processor that has the instructions, which is what makes the calls below safe.
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512<const BYTES: bool>(());
 
-impl Avx512 {
+impl<const BYTES: bool> Avx512<BYTES> {
     pub fn detect() -> Option<Self> {
-        let found = is_x86_feature_detected!("avx512bf16")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl");
-        found.then_some(Self(()))
+        let dot = if BYTES { is_x86_feature_detected!("avx512vnni") } else { is_x86_feature_detected!("avx512bf16") };
+        (dot && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl")).then_some(Self(()))
     }
 }
 
@@ -26,17 +24,20 @@ fn mask<T>(values: &[T]) -> __mmask16 {
     ((1u32 << values.len().min(16)) - 1) as __mmask16
 }
 
-impl Lanes for Avx512 {
-    const NAME: &str = "bf16 products";
+impl<const BYTES: bool> Lanes for Avx512<BYTES> {
     type Vector = __m512i;
 
     #[inline(always)]
     fn enter(self, work: impl FnOnce()) {
         #[target_feature(enable = "avx512bf16,avx512bw,avx512vl")]
-        fn enabled(work: impl FnOnce()) {
+        fn with_bf16(work: impl FnOnce()) {
             work();
         }
-        unsafe { enabled(work) }
+        #[target_feature(enable = "avx512vnni,avx512bw,avx512vl")]
+        fn with_vnni(work: impl FnOnce()) {
+            work();
+        }
+        unsafe { if BYTES { with_vnni(work) } else { with_bf16(work) } }
     }
 
     #[inline(always)]
@@ -74,11 +75,17 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn add(self, a: __m512i, b: __m512i) -> __m512i {
+        if BYTES {
+            return unsafe { _mm512_add_epi32(a, b) };
+        }
         unsafe { _mm512_castps_si512(_mm512_add_ps(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b))) }
     }
 
     #[inline(always)]
     fn dot(self, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+        if BYTES {
+            return unsafe { _mm512_dpbusd_epi32(sums, _mm512_xor_si512(b, _mm512_set1_epi8(i8::MIN)), a) };
+        }
         unsafe {
             let (a, b) = (transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b));
             _mm512_castps_si512(_mm512_dpbf16_ps(_mm512_castsi512_ps(sums), a, b))

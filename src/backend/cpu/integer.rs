@@ -1,13 +1,11 @@
-//! INT8: the kernels' arithmetic, so that its effect on a model can be checked anywhere. It is no faster here.
+//! INT8: the kernels' arithmetic, so that its effect on a model can be checked anywhere.
 
 use half::bf16;
 
 use super::dense::Dense;
-use super::numbers::{Number, runs, vectorised};
+use super::engine::Integers;
+use super::numbers::{Number, vectorised, zip};
 use crate::backend::{Matrix, Quantised, ROTATED_RUN};
-
-/// So many products of bytes sum to less than 2^24, and so exactly in f32.
-const EXACT_DEPTH: usize = 1024;
 
 impl Number for i8 {
     #[inline(always)]
@@ -15,9 +13,22 @@ impl Number for i8 {
         self.into()
     }
 
+    /// For values within ±127. Adding 1.5 · 2^23 leaves the nearest integer in the low bits, and a cast would not vectorise.
     #[inline(always)]
     fn round(value: f32) -> Self {
-        value.round_ties_even() as i8
+        (value + (3 << 22) as f32).to_bits() as i8
+    }
+}
+
+/// Each round takes sums and differences over the lowest two bits of a value's place, and moves those bits to the top.
+#[inline(always)]
+fn hadamard(run: &mut [f32; ROTATED_RUN]) {
+    for _ in 0..ROTATED_RUN.ilog(4) {
+        let before = *run;
+        for (i, [a, b, c, d]) in before.as_chunks().0.iter().enumerate() {
+            let [a, b, c, d] = [a + b, a - b, c + d, c - d];
+            [run[i], run[i + 16], run[i + 32], run[i + 48]] = [a + c, b + d, a - c, b - d];
+        }
     }
 }
 
@@ -27,33 +38,24 @@ pub fn quantise_row(to: &Quantised, x: &Matrix<bf16>, row: usize) {
     let peak = vectorised(
         #[inline(always)]
         || {
-            for run in values.as_chunks_mut::<ROTATED_RUN>().0 {
-                // Six rounds of sums and differences, each of which moves one bit of a value's place to the top.
-                for _ in 0..ROTATED_RUN.ilog2() {
-                    let (before, (sums, differences)) = (*run, run.split_at_mut(ROTATED_RUN / 2));
-                    for ((sum, difference), [a, b]) in sums.iter_mut().zip(differences).zip(before.as_chunks().0) {
-                        (*sum, *difference) = (a + b, a - b);
-                    }
-                }
+            for run in values.as_chunks_mut().0 {
+                // Without the box the compiler vectorises across runs, with gathers, which is several times slower.
+                hadamard(std::hint::black_box(run));
             }
             // As bits, NaN is above everything.
             f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
         },
     );
     let factor = 127.0 / peak.max(1e-30);
-    to.values.store_with(row, 0, &values, |value| i8::round(value * factor));
+    to.values.store_with(row, 0, &values, move |value| i8::round(value * factor));
     to.scales.store(row, 0, &[peak / (8.0 * 127.0)]);
 }
 
 /// `out = x · w`, scaled by rows and by columns.
-pub fn multiply(x: Dense<i8>, w: Dense<i8>, [of_rows, of_cols]: [&[f32]; 2], out: &mut [f32]) {
-    let ((rows, depth), cols, mut sums) = (x.shape(), w.shape().1, vec![0; out.len()]);
-    for depths in runs(depth, EXACT_DEPTH) {
-        out.fill(0.0);
-        x.part(0..rows, depths.clone()).multiply_widened(w.part(depths, 0..cols), out);
-        sums.iter_mut().zip(&*out).for_each(|(sum, &part)| *sum += part as i32);
-    }
-    for ((out, sums), of_row) in out.chunks_mut(cols).zip(sums.chunks(cols)).zip(of_rows) {
-        out.iter_mut().zip(sums).zip(of_cols).for_each(|((out, &sum), of_col)| *out = sum as f32 * of_row * of_col);
+pub fn multiply(integers: &dyn Integers, x: Dense<i8>, w: Dense<i8>, scales: [&[f32]; 2], out: &mut [f32]) {
+    let [of_rows, of_cols] = scales;
+    integers.multiply_bytes(x, w, bytemuck::cast_slice_mut(out));
+    for (out, &of_row) in out.chunks_mut(of_cols.len()).zip(of_rows) {
+        zip(out, of_cols, move |out, of_col| *out = out.to_bits().cast_signed() as f32 * of_row * of_col);
     }
 }

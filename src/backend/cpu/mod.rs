@@ -32,16 +32,21 @@ use numbers::{dot, map, rotate, scale, sum, to_unit_length, update};
 
 pub struct Cpu {
     engine: Box<dyn engine::Engine>,
+    integers: Box<dyn engine::Integers>,
 }
 
 impl Cpu {
     pub fn open() -> Result<Self> {
-        Ok(Self { engine: engine::choose(&std::env::var("KERN_CPU").unwrap_or_default())? })
+        engine::choose(&std::env::var("KERN_CPU").unwrap_or_default()).map(Self::with)
     }
 
     /// On the processor's bf16 dot products, if it has them, whether or not they are the faster.
     pub fn native() -> Option<Self> {
-        engine::native().map(|(engine, _)| Self { engine })
+        engine::native().map(|(engine, _)| Self::with(engine))
+    }
+
+    fn with(engine: Box<dyn engine::Engine>) -> Self {
+        Self { engine, integers: engine::integers() }
     }
 }
 
@@ -217,7 +222,7 @@ impl Backend for Cpu {
     }
 
     fn multiply(&self, product: &Product) -> Result<()> {
-        product::multiply(&*self.engine, product);
+        product::multiply(&*self.engine, &*self.integers, product);
         Ok(())
     }
 

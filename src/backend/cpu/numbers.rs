@@ -151,7 +151,7 @@ pub fn runs(count: usize, size: usize) -> Vec<Range<usize>> {
 }
 
 /// Calls `visit` on the values of `to` and `from` side by side, as far as both go.
-fn zip<T, U: Copy>(to: &mut [T], from: &[U], visit: impl Fn(&mut T, U)) {
+pub fn zip<T, U: Copy>(to: &mut [T], from: &[U], visit: impl Fn(&mut T, U)) {
     vectorised(
         #[inline(always)]
         move || {

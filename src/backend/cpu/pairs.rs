@@ -5,6 +5,8 @@
 //!
 //! Packing turns each 16 rows of a weight into such a strip, in place, so the forward product copies nothing. The
 //! backward product sums along the other side, and pairs each block anew for the hundreds of rows that use it.
+//!
+//! INT8 takes the same path: four bytes move like a pair, and the sums are integers.
 
 use std::cell::RefCell;
 
@@ -13,8 +15,8 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::dense::{Dense, STRIP};
-use super::engine::Engine;
-use super::numbers::{Number, converted, runs};
+use super::engine::{Engine, Integers};
+use super::numbers::{AHEAD, Number, converted, runs, vectorised};
 use crate::backend::Matrix;
 
 pub type Pair = [bf16; 2];
@@ -24,10 +26,9 @@ const ROWS: usize = 6;
 /// The depth of a block, whose right operand stays in L2 while `ROWS` rows of the left one stay in L1.
 const DEPTH: usize = 768;
 
-/// Vectors of `STRIP` lanes, each a `Pair` or the bits of an f32. Slices of any length will do: lanes past the end
+/// Vectors of `STRIP` lanes, each a `Pair` or the bits of a sum. Slices of any length will do: lanes past the end
 /// read as zero and are not written.
 pub trait Lanes: Copy + Send + Sync {
-    const NAME: &str;
     type Vector: Copy;
 
     /// Runs `work`, which must be inlined, with the instructions enabled.
@@ -40,7 +41,8 @@ pub trait Lanes: Copy + Send + Sync {
     /// `a[0], b[0], a[1], b[1], …`
     fn zip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `sums[i] + a[i][0] b[i][0] + a[i][1] b[i][1]`
+    /// `sums[i] + a[i][0] b[i][0] + a[i][1] b[i][1]`. On bytes there are four terms, with 128 added to each of `b`'s:
+    /// the instruction takes one side unsigned.
     fn dot(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 }
 
@@ -126,6 +128,7 @@ fn strips<'a, L: Lanes>(lanes: L, from: Dense<'a, bf16>, room: &'a mut Vec<Step>
         || {
             if from.transposed {
                 for (index, strip) in to.chunks_mut(stride).enumerate() {
+                    from.prefetch((index + 1) * STRIP..(index + 2) * STRIP);
                     strip_of_lines(lanes, from, index * STRIP, &mut strip[..steps]);
                 }
             } else if from.packed {
@@ -150,7 +153,7 @@ struct Band<'a> {
     spacing: usize,
     right: Strips<'a>,
     steps: usize,
-    out: &'a mut [f32],
+    out: &'a mut [Pair],
     cols: usize,
 }
 
@@ -176,9 +179,8 @@ impl Band<'_> {
                 }
             }
         }
-        let out: &mut [Pair] = bytemuck::cast_slice_mut(self.out);
         for (row, sums) in sums.into_iter().enumerate() {
-            let Some(out) = out.get_mut(row * self.cols + first * STRIP..(row + 1) * self.cols) else { break };
+            let Some(out) = self.out.get_mut(row * self.cols + first * STRIP..(row + 1) * self.cols) else { break };
             for (strip, sum) in sums.into_iter().enumerate() {
                 // All strips but the last are whole, which spares them a mask.
                 let out = if strip + 1 < N { &mut out[strip * STRIP..][..STRIP] } else { &mut out[strip * STRIP..] };
@@ -206,7 +208,7 @@ impl Band<'_> {
 }
 
 /// `out += left · right` for one block of depth.
-fn multiply_block<L: Lanes>(lanes: L, left: Dense<bf16>, right: Strips, room: &mut Vec<Step>, out: &mut [f32]) {
+fn multiply_block<L: Lanes>(lanes: L, left: Dense<bf16>, right: Strips, room: &mut Vec<Step>, out: &mut [Pair]) {
     let (rows, depth) = left.shape();
     let paired = left.transposed.then(|| strips(lanes, left.transposed(), room));
     let pairs_of = |row: usize| match paired {
@@ -223,22 +225,48 @@ fn multiply_block<L: Lanes>(lanes: L, left: Dense<bf16>, right: Strips, room: &m
     }
 }
 
-impl<L: Lanes> Engine for L {
+fn multiply<L: Lanes>(lanes: L, left: Dense<bf16>, right: Dense<bf16>, out: &mut [Pair]) {
+    thread_local!(static ROOM: RefCell<[Vec<Step>; 2]> = RefCell::default());
+    let ((rows, depth), cols) = (left.shape(), right.shape().1);
+    assert_eq!((right.shape().0, out.len()), (depth, rows * cols));
+    assert!(!left.packed && (depth % 2 == 0 || left.transposed && !right.transposed));
+    ROOM.with_borrow_mut(|[left_room, right_room]| {
+        for depths in runs(depth, DEPTH) {
+            let right = strips(lanes, right.part(depths.clone(), 0..cols), right_room);
+            multiply_block(lanes, left.part(0..rows, depths), right, left_room, out);
+        }
+    });
+}
+
+/// Lanes that multiply bytes.
+pub struct Bytes<L>(pub L);
+
+impl<L: Lanes> Integers for Bytes<L> {
+    fn multiply_bytes(&self, left: Dense<i8>, right: Dense<i8>, out: &mut [i32]) {
+        assert!(!left.transposed && right.transposed);
+        // Each sum starts from minus what `dot`'s 128 adds to it. It may wrap on the way, and still ends right.
+        for (row, out) in out.chunks_mut(right.lines).enumerate() {
+            left.prefetch(row + AHEAD..row + AHEAD + 1);
+            out.fill(vectorised(|| left.line(row).iter().map(|&x| i32::from(x)).sum::<i32>()).wrapping_mul(-128));
+        }
+        let [left, right] = [left, right].map(|Dense { values, lines, length, stride, transposed, packed }| {
+            let values = bytemuck::cast_slice(values);
+            Dense { values, lines, length: length / 2, stride: stride / 2, transposed, packed }
+        });
+        multiply(self.0, left, right, bytemuck::cast_slice_mut(out));
+    }
+}
+
+/// Lanes that multiply bf16.
+pub struct Pairs<L>(pub L);
+
+impl<L: Lanes> Engine for Pairs<L> {
     fn name(&self) -> &'static str {
-        L::NAME
+        "bf16 products"
     }
 
     fn multiply(&self, left: Dense<bf16>, right: Dense<bf16>, out: &mut [f32]) {
-        thread_local!(static ROOM: RefCell<[Vec<Step>; 2]> = RefCell::default());
-        let ((rows, depth), cols) = (left.shape(), right.shape().1);
-        assert_eq!((right.shape().0, out.len()), (depth, rows * cols));
-        assert!(!left.packed && (depth % 2 == 0 || left.transposed && !right.transposed));
-        ROOM.with_borrow_mut(|[left_room, right_room]| {
-            for depths in runs(depth, DEPTH) {
-                let right = strips(*self, right.part(depths.clone(), 0..cols), right_room);
-                multiply_block(*self, left.part(0..rows, depths), right, left_room, out);
-            }
-        });
+        multiply(self.0, left, right, bytemuck::cast_slice_mut(out));
     }
 
     /// A value's rounding and the rounding of what that leaves hold 16 bits of it.
@@ -250,7 +278,7 @@ impl<L: Lanes> Engine for L {
 
     /// A weight that is not whole strips stays as it is, and is paired block by block like an adapter.
     fn pack(&self, weight: &mut Matrix<bf16>) {
-        let (lanes, (rows, cols)) = (*self, weight.shape());
+        let (lanes, (rows, cols)) = (self.0, weight.shape());
         if rows % STRIP != 0 {
             return;
         }

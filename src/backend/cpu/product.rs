@@ -8,7 +8,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::dense::Dense;
-use super::engine::Engine;
+use super::engine::{Engine, Integers};
 use super::integer;
 use super::numbers::{AHEAD, Number, map, normal_cdf, normal_density, rotate, runs, sigmoid, update, vectorised};
 use crate::backend::{Activation, ActivationGradient, Direction, Epilogue, GATE_RUN, IntegerTerm, Matrix, Product};
@@ -64,11 +64,13 @@ fn tiled(
     });
 }
 
-pub fn multiply(engine: &dyn Engine, product: &Product) {
+pub fn multiply(engine: &dyn Engine, integers: &dyn Integers, product: &Product) {
     let add = |tile: &mut Tile| {
         if let Some(IntegerTerm { x, w }) = product.integer {
             let scales = [&x.scales.view().values[tile.rows.clone()], &w.scales.view().values[tile.cols.clone()]];
-            tile.add(x.values.view(), w.values.view().transposed(), |x, w, sums| integer::multiply(x, w, scales, sums));
+            tile.add(x.values.view(), w.values.view().transposed(), |x, w, sums| {
+                integer::multiply(integers, x, w, scales, sums)
+            });
         }
         for term in product.terms {
             let w = if product.direction == Direction::Forward { term.w.view().transposed() } else { term.w.view() };
@@ -77,14 +79,15 @@ pub fn multiply(engine: &dyn Engine, product: &Product) {
     };
     let shape = product.shape();
     let bias = product.bias.map_or_else(|| vec![0.0; shape.1], |bias| bias.row(0));
-    let extra = match product.epilogue {
-        Epilogue::Add(extra) | Epilogue::Activate(_, Some(extra)) | Epilogue::ActivateBackward(_, extra) => Some(extra),
-        _ => None,
+    let extras = match product.epilogue {
+        Epilogue::Add(extra) | Epilogue::Activate(_, Some(extra)) | Epilogue::ActivateBackward(_, extra) => vec![extra],
+        Epilogue::AddCarrying(residual, carry) => vec![residual, carry],
+        _ => vec![],
     };
     // What the epilogue touches, and how many of its columns go with two of the sum's.
-    let touched = [extra, Some(product.out)].map(|matrix| matrix.map(|matrix| (matrix, 2 * matrix.cols() / shape.1)));
+    let touched: Vec<_> = extras.into_iter().chain([product.out]).map(|it| (it, 2 * it.cols() / shape.1)).collect();
     tiled(shape, add, |row, col, values| {
-        for (matrix, two) in touched.into_iter().flatten() {
+        for (matrix, two) in &touched {
             matrix.prefetch(row + AHEAD, col * two / 2..(col + values.len()) * two / 2);
         }
         let by = if let Epilogue::Scale(by) = product.epilogue { by } else { 1.0 };

@@ -8,17 +8,16 @@ use half::bf16;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::dense::STRIP;
-use super::engine::{Engine, Library, choose, native};
-use super::pairs::{Lanes, Pair};
+use super::dense::{Dense, STRIP};
+use super::engine::{Engine, Integers, Library, choose, integers, native};
+use super::pairs::{Bytes, Lanes, Pair, Pairs};
 use super::{Cpu, Number};
 use crate::backend::{Attention, Backend, Direction, Epilogue, Matrix, Product, Term, spans};
 
 #[derive(Clone, Copy)]
-struct Emulated;
+struct Emulated<const BYTES: bool>;
 
-impl Lanes for Emulated {
-    const NAME: &str = "emulated pairs";
+impl<const BYTES: bool> Lanes for Emulated<BYTES> {
     type Vector = [Pair; STRIP];
 
     fn enter(self, work: impl FnOnce()) {
@@ -46,11 +45,18 @@ impl Lanes for Emulated {
     }
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        if BYTES {
+            return from_fn(|i| cast(cast::<_, i32>(a[i]).wrapping_add(cast(b[i]))));
+        }
         from_fn(|i| cast(cast::<_, f32>(a[i]) + cast::<_, f32>(b[i])))
     }
 
     /// `VDPBF16PS`: the odd halves and then the even ones, each rounded to nearest even, with subnormals as zero.
     fn dot(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        if BYTES {
+            let four = |[a, b]: [[i8; 4]; 2]| (0..4).map(|k| i32::from(a[k]) * (i32::from(b[k]) + 128)).sum::<i32>();
+            return self.add(sums, from_fn(|i| cast(four(cast([a[i], b[i]])))));
+        }
         let flush = |x: f32| if x.is_subnormal() { 0.0 } else { x };
         let add = |sum: f32, a: bf16, b: bf16| flush(flush(sum) + flush(a.widen()) * flush(b.widen()));
         from_fn(|i| cast(add(add(cast(sums[i]), a[i][1], b[i][1]), a[i][0], b[i][0])))
@@ -63,9 +69,9 @@ struct Bench {
 }
 
 fn on_each_engine(test: impl Fn(&mut Bench)) {
-    let everywhere: [Box<dyn Engine>; 2] = [Box::new(Library), Box::new(Emulated)];
+    let everywhere: [Box<dyn Engine>; 2] = [Box::new(Library), Box::new(Pairs(Emulated::<false>))];
     for engine in everywhere.into_iter().chain(native().map(|(engine, _)| engine)) {
-        test(&mut Bench { cpu: Box::new(Cpu { engine }), rng: ChaCha8Rng::seed_from_u64(1) });
+        test(&mut Bench { cpu: Box::new(Cpu::with(engine)), rng: ChaCha8Rng::seed_from_u64(1) });
     }
 }
 
@@ -142,6 +148,29 @@ fn products_match_f64_in_both_directions_packed_or_not() {
             }
         }
     });
+}
+
+#[test]
+fn products_of_bytes_are_exact() {
+    let all: [Box<dyn Integers>; 3] = [Box::new(Library), Box::new(Bytes(Emulated::<true>)), integers()];
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    // The last has sums that nearly fill an i32.
+    for (rows, cols, depth, least) in [(1, 8, 4, -127), (13, 40, 1600, -127), (7, 120, 68, -127), (2, 8, 131_072, 126)]
+    {
+        // Words, for the alignment that a matrix has.
+        let [x, w] = [rows, cols].map(|lines| {
+            let word = |_| cast::<[i8; 4], u32>(from_fn(|_| rng.random_range(least..=127)));
+            (0..lines * depth / 4).map(word).collect::<Vec<_>>()
+        });
+        let [x, w] = [&x, &w].map(|words| Dense::<i8>::new(bytemuck::cast_slice(words), depth));
+        let dot = |i: usize| x.line(i / cols).iter().zip(w.line(i % cols)).map(|(&a, &b)| i64::from(a) * i64::from(b));
+        let expected: Vec<i64> = (0..rows * cols).map(|i| dot(i).sum()).collect();
+        for (index, integers) in all.iter().enumerate() {
+            let mut out = vec![7; rows * cols];
+            integers.multiply_bytes(x, w.transposed(), &mut out);
+            assert!(out.into_iter().map(i64::from).eq(expected.clone()), "engine {index} at a depth of {depth}");
+        }
+    }
 }
 
 #[test]
