@@ -27,9 +27,9 @@ from sentence_transformers.sentence_transformer import losses, modules
 ON_CARD = torch.cuda.is_available()
 DEVICE = "cuda" if ON_CARD else "cpu"
 DTYPE = torch.bfloat16 if ON_CARD or torch.cpu._is_avx512_bf16_supported() else torch.float32
-BATCH, STEPS, TEXTS = (32, 24, 4096) if ON_CARD else (8, 4, 32)
+BATCH, STEPS, TEXTS = (32, 24, 4096) if ON_CARD else (8, 8, 128) if DTYPE == torch.bfloat16 else (8, 4, 32)
 ROUNDS = 2
-PRECISIONS = ["bf16", "int8-backward", "int8"] if ON_CARD else ["bf16"]
+PRECISIONS = ["bf16", "int8-backward", "int8"] if ON_CARD or torch.cpu._is_vnni_supported() else ["bf16"]
 SHAPES = ["aya", "llama1b", "mistral7b", "smol", "e5"]
 PARTS = ["kernels", "profile", "commands", "variants"]
 COLUMNS = ["query", "positive", "negative"]
@@ -176,7 +176,9 @@ def compare_kernels(ours: Ours, shape: str) -> None:
     print(f"PyTorch sustains {tflops:.3f} TFLOP/s in a product and {gbs:.0f} GB/s in a copy")
     kinds: dict[str, tuple[list[str], str]] = {"bf16": ([], "")}
     if "int8" in PRECISIONS:
-        kinds |= {"INT8": (["--int8"], ""), "bf16 with KERN_ARCH=80": ([], "80")}
+        kinds["INT8"] = (["--int8"], "")
+    if ON_CARD:
+        kinds["bf16 with KERN_ARCH=80"] = ([], "80")
     for kind, (flags, arch) in kinds.items():
         print(f"{kind}:")
         table = ours.run("kernels", "--shape", shape, "--tflops", tflops, "--gbs", gbs, *flags, arch=arch)
