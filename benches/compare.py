@@ -68,7 +68,9 @@ def race(theirs: Callable[[], object], ours: Callable[[], object], loading: Call
     """Seconds for a peer in this process, and for a command of ours less its loading. On one thread of a CPU, they run
     at once and count CPU time: pinned to one core, both then meet the same noise from a shared machine."""
     if ON_CARD or torch.get_num_threads() > 1:
-        return [timed(theirs), timed(ours) - timed(loading)]
+        seconds = timed(theirs)
+        loading()  # The first process after a pause pays more for its memory, and subtracting would not take that off.
+        return [seconds, timed(ours) - timed(loading)]
     of_children = partial(timed, clock=lambda: os.times().children_user + os.times().children_system)
     with ThreadPoolExecutor() as pool:
         own = pool.submit(lambda: of_children(ours) - of_children(loading))
