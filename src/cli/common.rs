@@ -25,7 +25,7 @@ pub struct ModelFlags {
     /// The most memory to use on each device [default: all that is free on a card; half of the machine's on a CPU]
     #[arg(long, value_name = "GIB", value_parser = bytes)]
     memory: Option<usize>,
-    /// The frozen weights' products. INT8 is a little less exact, and faster only on a card; int8-backward changes
+    /// The frozen weights' products. INT8 is a little less exact, and faster on a card, and on a CPU with AVX-512 VNNI; int8-backward changes
     /// only training [default: bf16]
     #[arg(long)]
     pub precision: Option<Precision>,

@@ -1,4 +1,4 @@
-//! What multiplies bf16 and INT8 matrices: the processor's own dot products where they are faster, and else the library.
+//! What multiplies bf16 and INT8: the processor's own dot products where they are faster, and else the library.
 
 use anyhow::Result;
 use half::bf16;
@@ -30,8 +30,11 @@ pub trait Integers: Send + Sync {
     fn multiply_bytes(&self, left: Dense<i8>, right: Dense<i8>, out: &mut [i32]);
 }
 
-/// The processor's dot products of bytes if it has them, and else the library.
-pub fn integers() -> Box<dyn Integers> {
+/// The processor's dot products of bytes, unless it has none or `setting` asks for f32.
+pub fn integers(setting: &str) -> Box<dyn Integers> {
+    if setting == "f32" {
+        return Box::new(Library);
+    }
     #[cfg(target_arch = "x86_64")]
     if let Some(lanes) = Avx512::<true>::detect() {
         return Box::new(pairs::Bytes(lanes));

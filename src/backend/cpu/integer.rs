@@ -13,7 +13,7 @@ impl Number for i8 {
         self.into()
     }
 
-    /// For values within ±127. Adding 1.5 · 2^23 leaves the nearest integer in the low bits, and a cast would not vectorise.
+    /// For values within ±127. Adding 1.5 · 2^23 leaves the nearest integer in the low bits; a cast is not vectorised.
     #[inline(always)]
     fn round(value: f32) -> Self {
         (value + (3 << 22) as f32).to_bits() as i8

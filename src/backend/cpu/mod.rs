@@ -37,7 +37,8 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn open() -> Result<Self> {
-        engine::choose(&std::env::var("KERN_CPU").unwrap_or_default()).map(Self::with)
+        let setting = std::env::var("KERN_CPU").unwrap_or_default();
+        Ok(Self { engine: engine::choose(&setting)?, integers: engine::integers(&setting) })
     }
 
     /// On the processor's bf16 dot products, if it has them, whether or not they are the faster.
@@ -46,7 +47,7 @@ impl Cpu {
     }
 
     fn with(engine: Box<dyn engine::Engine>) -> Self {
-        Self { engine, integers: engine::integers() }
+        Self { engine, integers: engine::integers("") }
     }
 }
 

@@ -152,7 +152,7 @@ fn products_match_f64_in_both_directions_packed_or_not() {
 
 #[test]
 fn products_of_bytes_are_exact() {
-    let all: [Box<dyn Integers>; 3] = [Box::new(Library), Box::new(Bytes(Emulated::<true>)), integers()];
+    let all: [Box<dyn Integers>; 3] = [Box::new(Library), Box::new(Bytes(Emulated::<true>)), integers("")];
     let mut rng = ChaCha8Rng::seed_from_u64(1);
     // The last has sums that nearly fill an i32.
     for (rows, cols, depth, least) in [(1, 8, 4, -127), (13, 40, 1600, -127), (7, 120, 68, -127), (2, 8, 131_072, 126)]
