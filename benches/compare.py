@@ -36,7 +36,7 @@ COLUMNS = ["query", "positive", "negative"]
 MAX_TOKENS = 256
 PASSAGES = 1_000_000
 # Published models, and how many of a file's paragraphs each reads. Those of middling length are taken, so that the
-# peer, which sorts texts into batches of 32, pads about as much as on the whole file.
+# peer, which sorts texts into batches, pads about as much as on the whole file.
 PUBLISHED = {"sentence-transformers/all-MiniLM-L6-v2": 256, "HuggingFaceTB/SmolLM2-135M": 32}
 
 # Other jobs on a shape: the triplets (a file of the workload, or every text's length), flags, and KERN_ARCH.
@@ -68,9 +68,9 @@ def race(theirs: Callable[[], object], ours: Callable[[], object], loading: Call
     """Seconds for a peer in this process, and for a command of ours less its loading. On one thread of a CPU, they run
     at once and count CPU time: pinned to one core, both then meet the same noise from a shared machine."""
     if ON_CARD or torch.get_num_threads() > 1:
-        seconds = timed(theirs)
-        loading()  # The first process after a pause pays more for its memory, and subtracting would not take that off.
-        return [seconds, timed(ours) - timed(loading)]
+        # The first process after a pause pays more for its memory, so loading warms our side up, and its best counts.
+        seconds, least = timed(theirs), min(timed(loading) for _ in range(3))
+        return [seconds, timed(ours) - least]
     of_children = partial(timed, clock=lambda: os.times().children_user + os.times().children_system)
     with ThreadPoolExecutor() as pool:
         own = pool.submit(lambda: of_children(ours) - of_children(loading))
@@ -212,10 +212,17 @@ def compare_training(ours: Ours, folder: Path, rows: list[dict[str, str]]) -> No
         report(f"kern-train, training, {precision}", rate, note + ratios)
 
 
-def compare_retrieval(ours: Ours, model: str, pairs: list[tuple[str, str]], batch: int, folder: Path) -> None:
+def compare_retrieval(ours: Ours, model: str, pairs: list[tuple[str, str]], folder: Path) -> None:
     """Times encode on the passages, and eval on them and the queries. Ours run from file to file."""
     queries, passages = [query for query, _ in pairs], list(dict.fromkeys(passage for _, passage in pairs))
     peer, out = load_peer(model), folder / "vectors.npy"
+
+    def with_batch(size: int) -> float:
+        return min(timed(partial(peer.encode, passages, batch_size=size)) for _ in range(ROUNDS))
+
+    # On a CPU, small batches pad less and stay in the cache, so the peer takes the size that suits it.
+    batch = 128 if ON_CARD else min([4, 8, 16, 32], key=with_batch)
+    print(f"sentence-transformers encodes {batch} passages at a time")
     encode = partial(peer.encode, passages, batch_size=batch)
 
     def evaluate() -> None:
@@ -271,8 +278,7 @@ def compare_shape(ours: Ours, shape: str, parts: list[str], folder: Path) -> Non
         rows = [json.loads(line) for line in (folder / "mixed.jsonl").read_text().splitlines()]
         compare_training(ours, folder, rows[: BATCH * STEPS // 4])
         pairs = [(row["query"], row["positive"]) for row in rows[:TEXTS]]
-        # With fewer than eight batches, the peer would pad more than it does on a real corpus.
-        compare_retrieval(ours, str(folder / "model"), pairs, min(128, TEXTS // 8), folder)
+        compare_retrieval(ours, str(folder / "model"), pairs, folder)
         gc.collect()
     if "variants" in parts:
         time_variants(ours, shape, folder)
@@ -299,7 +305,7 @@ def main() -> None:
         paragraphs = paragraphs[max(0, len(paragraphs) - count) // 2 :][:count]
         pairs = [(qa["question"], paragraph["context"]) for paragraph in paragraphs for qa in paragraph["qas"]]
         with tempfile.TemporaryDirectory() as folder:
-            compare_retrieval(ours, model, pairs, 32, Path(folder))
+            compare_retrieval(ours, model, pairs, Path(folder))
 
 
 if __name__ == "__main__":
