@@ -25,8 +25,8 @@ pub struct ModelFlags {
     /// The most memory to use on each device [default: all that is free on a card; half of the machine's on a CPU]
     #[arg(long, value_name = "GIB", value_parser = bytes)]
     memory: Option<usize>,
-    /// The frozen weights' products. INT8 is a little less exact, and faster on a card, and on a CPU with AVX-512 VNNI; int8-backward changes
-    /// only training [default: bf16]
+    /// The frozen weights' products. INT8 is a little less exact, but faster on a card or with AVX-512 VNNI;
+    /// int8-backward changes only training [default: bf16]
     #[arg(long)]
     pub precision: Option<Precision>,
     /// Cut texts at this many tokens, prompt and special tokens included

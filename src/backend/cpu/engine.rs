@@ -81,9 +81,10 @@ impl Engine for Library {
 impl Integers for Library {
     fn multiply_bytes(&self, left: Dense<i8>, right: Dense<i8>, out: &mut [i32]) {
         let ((rows, depth), cols) = (left.shape(), right.shape().1);
+        let mut part = vec![0.0; out.len()];
         out.fill(0);
         for depths in runs(depth, EXACT_DEPTH) {
-            let mut part = vec![0.0; out.len()];
+            part.fill(0.0);
             left.part(0..rows, depths.clone()).multiply_widened(right.part(depths, 0..cols), &mut part);
             zip(out, &part, |sum, part| *sum += part as i32);
         }

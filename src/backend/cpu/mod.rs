@@ -37,17 +37,16 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn open() -> Result<Self> {
-        let setting = std::env::var("KERN_CPU").unwrap_or_default();
-        Ok(Self { engine: engine::choose(&setting)?, integers: engine::integers(&setting) })
+        Self::with(&std::env::var("KERN_CPU").unwrap_or_default())
     }
 
     /// On the processor's bf16 dot products, if it has them, whether or not they are the faster.
     pub fn native() -> Option<Self> {
-        engine::native().map(|(engine, _)| Self::with(engine))
+        Self::with("bf16").ok()
     }
 
-    fn with(engine: Box<dyn engine::Engine>) -> Self {
-        Self { engine, integers: engine::integers("") }
+    fn with(setting: &str) -> Result<Self> {
+        Ok(Self { engine: engine::choose(setting)?, integers: engine::integers(setting) })
     }
 }
 

@@ -71,7 +71,7 @@ struct Bench {
 fn on_each_engine(test: impl Fn(&mut Bench)) {
     let everywhere: [Box<dyn Engine>; 2] = [Box::new(Library), Box::new(Pairs(Emulated::<false>))];
     for engine in everywhere.into_iter().chain(native().map(|(engine, _)| engine)) {
-        test(&mut Bench { cpu: Box::new(Cpu::with(engine)), rng: ChaCha8Rng::seed_from_u64(1) });
+        test(&mut Bench { cpu: Box::new(Cpu { engine, integers: integers("") }), rng: ChaCha8Rng::seed_from_u64(1) });
     }
 }
 
